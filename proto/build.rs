@@ -1,0 +1,18 @@
+//! Compiles the `.proto` files without a system `protoc`.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+use prost::Message;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=sidegate");
+    let files = protox::compile(["sidegate/v1/admin.proto", "sidegate/v1/stream.proto"], ["."])?;
+    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), files.encode_to_vec())?;
+    tonic_prost_build::configure()
+        .bytes(".sidegate.v1.Entries.targets")
+        .message_attribute(".", "#[derive(serde::Serialize)]")
+        .enum_attribute(".", "#[derive(serde::Serialize)]")
+        .field_attribute(".sidegate.v1.Entries.targets", "#[serde(skip)]")
+        .compile_fds(files)?;
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! How the CLI, sidecars and standbys reach a control plane. Files are read at
+//! each connection, so that tokens and certificates rotate without a restart.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use tonic::{
+    Request, Status,
+    metadata::AsciiMetadataValue,
+    service::Interceptor,
+    transport::{Certificate, ClientTlsConfig, Endpoint, Identity},
+};
+
+/// The files behind an `https://` URL.
+#[derive(Clone, Debug, Default)]
+pub struct ClientTls {
+    /// Trusted instead of the system's authorities.
+    pub ca: Option<PathBuf>,
+    /// A certificate and its key, for mutual TLS.
+    pub identity: Option<(PathBuf, PathBuf)>,
+}
+
+impl ClientTls {
+    pub fn endpoint(&self, url: &str) -> Result<Endpoint> {
+        ensure!(!url.contains('@'), "a control plane's URL cannot hold a password: use a token");
+        ensure!(
+            url.starts_with("http://") || url.starts_with("https://"),
+            "control plane URL {url:?} must start with http:// or https://"
+        );
+        let endpoint = Endpoint::from_shared(url.to_owned())
+            .with_context(|| format!("control plane URL {url:?}"))?
+            .connect_timeout(Duration::from_secs(2))
+            .http2_keep_alive_interval(crate::HEARTBEAT)
+            .keep_alive_timeout(crate::SILENCE);
+        if url.starts_with("http://") {
+            return Ok(endpoint);
+        }
+        let mut tls = ClientTlsConfig::new().timeout(Duration::from_secs(2));
+        tls = match &self.ca {
+            Some(ca) => tls.ca_certificate(Certificate::from_pem(read(ca)?)),
+            None => tls.with_native_roots(),
+        };
+        if let Some((cert, key)) = &self.identity {
+            tls = tls.identity(Identity::from_pem(read(cert)?, read(key)?));
+        }
+        endpoint.tls_config(tls).context("cannot set up TLS to the control plane")
+    }
+}
+
+fn read(path: &Path) -> Result<String> {
+    fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Where a secret comes from. It has no `Debug`, so that it cannot reach a log.
+#[derive(Clone)]
+pub enum Secret {
+    Given(String),
+    /// One value a line. A server accepts all of them, and a client sends the first.
+    File(PathBuf),
+}
+
+impl Secret {
+    /// Every value; there is at least one.
+    pub fn values(&self) -> Result<Vec<String>> {
+        let (text, place) = match self {
+            Self::Given(text) => (text.clone(), "the token".to_owned()),
+            Self::File(path) => (read(path)?, path.display().to_string()),
+        };
+        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+        let values: Vec<_> = lines.filter(|line| !line.is_empty()).map(str::to_owned).collect();
+        ensure!(!values.is_empty(), "{place} is empty");
+        Ok(values)
+    }
+
+    pub fn first(&self) -> Result<String> {
+        Ok(self.values()?.swap_remove(0))
+    }
+
+    pub fn bearer(&self) -> Result<Bearer> {
+        let mut value: AsciiMetadataValue = format!("Bearer {}", self.first()?)
+            .parse()
+            .context("a token must be printable ASCII")?;
+        value.set_sensitive(true);
+        Ok(Bearer(value))
+    }
+}
+
+/// Adds a token to each call.
+#[derive(Clone)]
+pub struct Bearer(AsciiMetadataValue);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        request.metadata_mut().insert("authorization", self.0.clone());
+        Ok(request)
+    }
+}
+
+/// A failed call in words: the server's message, or the root cause of a transport error.
+pub fn describe(status: &Status) -> String {
+    match anyhow::Chain::new(status).skip(1).last() {
+        Some(cause) => cause.to_string(),
+        None => status.message().to_owned(),
+    }
+}

@@ -1,0 +1,304 @@
+//! An immutable, sorted and compact map from targets to values. A single IPv4
+//! address takes four bytes, and neighbours that share a value store it once.
+
+use std::net::IpAddr;
+
+use itertools::{Either, Itertools};
+
+use crate::target::{Malformed, Target};
+
+#[derive(Debug)]
+pub struct Table<V> {
+    v4: Family<u32, V>,
+    v6: Family<u128, V>,
+}
+
+#[derive(Debug)]
+struct Family<A, V> {
+    addresses: Vec<A>,
+    address_values: Runs<V>,
+    ranges: Vec<(A, A)>,
+    /// For each range, one past the nearest earlier range that ends later; 0 if none does.
+    /// A search for what covers an address follows these, skipping what ends too soon.
+    outlasted_by: Vec<u32>,
+    range_values: Runs<V>,
+}
+
+/// Values by position, run-length encoded.
+#[derive(Debug)]
+struct Runs<V> {
+    starts: Vec<u32>,
+    values: Vec<V>,
+}
+
+impl<V> Runs<V> {
+    const EMPTY: Self = Self { starts: Vec::new(), values: Vec::new() };
+
+    fn run_at(&self, position: usize) -> usize {
+        self.starts.partition_point(|&start| start as usize <= position).saturating_sub(1)
+    }
+
+    fn at(&self, position: usize) -> &V {
+        &self.values[self.run_at(position)]
+    }
+
+    /// Pairs each key, from `position` on, with its value.
+    fn zip<'a, K: Copy>(
+        &'a self,
+        keys: &'a [K],
+        position: usize,
+    ) -> impl Iterator<Item = (K, &'a V)> {
+        let mut run = self.run_at(position);
+        keys.iter().enumerate().skip(position).map(move |(position, &key)| {
+            run += usize::from(
+                self.starts.get(run + 1).is_some_and(|&next| next as usize == position),
+            );
+            (key, &self.values[run])
+        })
+    }
+
+    fn push(&mut self, position: usize, value: &V)
+    where
+        V: Clone + PartialEq,
+    {
+        if self.values.last() != Some(value) {
+            self.starts.push(position as u32);
+            self.values.push(value.clone());
+        }
+    }
+}
+
+impl<A: Copy + Ord, V> Family<A, V> {
+    const EMPTY: Self = Self {
+        addresses: Vec::new(),
+        address_values: Runs::EMPTY,
+        ranges: Vec::new(),
+        outlasted_by: Vec::new(),
+        range_values: Runs::EMPTY,
+    };
+
+    fn push(&mut self, first: A, last: A, value: &V)
+    where
+        V: Clone + PartialEq,
+    {
+        if first == last {
+            self.address_values.push(self.addresses.len(), value);
+            self.addresses.push(first);
+            return;
+        }
+        let mut before = self.ranges.len();
+        while before > 0 && self.ranges[before - 1].1 <= last {
+            before = self.outlasted_by[before - 1] as usize;
+        }
+        self.range_values.push(self.ranges.len(), value);
+        self.ranges.push((first, last));
+        self.outlasted_by.push(before as u32);
+    }
+
+    fn get(&self, first: A, last: A) -> Option<&V> {
+        if first == last {
+            self.addresses.binary_search(&first).ok().map(|at| self.address_values.at(at))
+        } else {
+            self.ranges.binary_search(&(first, last)).ok().map(|at| self.range_values.at(at))
+        }
+    }
+
+    fn covering(&self, address: A) -> impl Iterator<Item = ((A, A), &V)> {
+        let mut before = self.ranges.partition_point(|&(first, _)| first <= address);
+        let ranges = std::iter::from_fn(move || {
+            while before > 0 && self.ranges[before - 1].1 < address {
+                before = self.outlasted_by[before - 1] as usize;
+            }
+            before = before.checked_sub(1)?;
+            Some((self.ranges[before], self.range_values.at(before)))
+        });
+        self.get(address, address)
+            .map(|value| ((address, address), value))
+            .into_iter()
+            .chain(ranges)
+    }
+
+    fn iter_from(&self, from: (A, A)) -> impl Iterator<Item = ((A, A), &V)> {
+        let addresses = self
+            .address_values
+            .zip(&self.addresses, self.addresses.partition_point(|&a| (a, a) < from));
+        let ranges =
+            self.range_values.zip(&self.ranges, self.ranges.partition_point(|&range| range < from));
+        addresses
+            .map(|(address, value)| ((address, address), value))
+            .merge_by(ranges, |a, b| a.0 < b.0)
+    }
+}
+
+impl<V> Default for Table<V> {
+    fn default() -> Self {
+        Self { v4: Family::EMPTY, v6: Family::EMPTY }
+    }
+}
+
+fn v4<V>(((first, last), value): ((u32, u32), V)) -> (Target, V) {
+    (Target::V4(first, last), value)
+}
+
+fn v6<V>(((first, last), value): ((u128, u128), V)) -> (Target, V) {
+    (Target::V6(first, last), value)
+}
+
+impl<V> Table<V> {
+    pub fn len(&self) -> usize {
+        self.v4.addresses.len()
+            + self.v4.ranges.len()
+            + self.v6.addresses.len()
+            + self.v6.ranges.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn get(&self, target: Target) -> Option<&V> {
+        match target {
+            Target::V4(first, last) => self.v4.get(first, last),
+            Target::V6(first, last) => self.v6.get(first, last),
+        }
+    }
+
+    /// The entries that contain an address, in no particular order.
+    pub fn covering(&self, address: IpAddr) -> impl Iterator<Item = (Target, &V)> {
+        match Target::from(address) {
+            Target::V4(address, _) => Either::Left(self.v4.covering(address).map(v4)),
+            Target::V6(address, _) => Either::Right(self.v6.covering(address).map(v6)),
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Target, &V)> {
+        self.iter_from(Target::MIN)
+    }
+
+    /// The entries from `from` on, in order.
+    pub fn iter_from(&self, from: Target) -> impl Iterator<Item = (Target, &V)> {
+        let (from_v4, from_v6) = match from {
+            Target::V4(first, last) => (Some((first, last)), (0, 0)),
+            Target::V6(first, last) => (None, (first, last)),
+        };
+        let first = from_v4.into_iter().flat_map(|from| self.v4.iter_from(from)).map(v4);
+        first.chain(self.v6.iter_from(from_v6).map(v6))
+    }
+
+    /// Every value that occurs, without a walk over the entries that share it.
+    pub fn values(&self) -> impl Iterator<Item = &V> {
+        [
+            &self.v4.address_values,
+            &self.v4.range_values,
+            &self.v6.address_values,
+            &self.v6.range_values,
+        ]
+        .into_iter()
+        .flat_map(|runs| &runs.values)
+    }
+}
+
+/// Builds a table from entries in ascending order.
+#[derive(Debug)]
+pub struct TableBuilder<V> {
+    table: Table<V>,
+    last: Option<Target>,
+}
+
+impl<V> Default for TableBuilder<V> {
+    fn default() -> Self {
+        Self { table: Table::default(), last: None }
+    }
+}
+
+impl<V: Clone + PartialEq> TableBuilder<V> {
+    /// Adds an entry, unless its target is not above the last. Of equal targets the first wins.
+    pub fn push(&mut self, target: Target, value: &V) -> bool {
+        if self.last >= Some(target) {
+            return false;
+        }
+        self.last = Some(target);
+        match target {
+            Target::V4(first, last) => self.table.v4.push(first, last, value),
+            Target::V6(first, last) => self.table.v6.push(first, last, value),
+        }
+        true
+    }
+
+    pub fn push_packed(&mut self, packed: &[u8], value: &V) -> Result<(), Malformed> {
+        Target::unpack_all(packed)
+            .try_for_each(|target| self.push(target?, value).then_some(()).ok_or(Malformed))
+    }
+
+    pub fn finish(self) -> Table<V> {
+        self.table
+    }
+}
+
+impl<V: Clone + PartialEq> Table<V> {
+    /// Collects entries that are already in ascending order.
+    pub fn from_sorted(
+        entries: impl IntoIterator<Item = (Target, impl std::borrow::Borrow<V>)>,
+    ) -> Self {
+        let mut builder = TableBuilder::default();
+        entries.into_iter().for_each(|(target, value)| {
+            debug_assert!(builder.last <= Some(target));
+            builder.push(target, value.borrow());
+        });
+        builder.finish()
+    }
+}
+
+/// Gathers targets in any order, at about the size that they take in a table.
+#[derive(Debug, Default)]
+pub struct TargetSet {
+    v4_addresses: Vec<u32>,
+    others: Vec<Target>,
+}
+
+impl TargetSet {
+    pub fn insert(&mut self, target: Target) {
+        match target {
+            Target::V4(first, last) if first == last => self.v4_addresses.push(first),
+            other => self.others.push(other),
+        }
+    }
+
+    /// Counts a target once for each time that it was inserted.
+    pub fn inserted(&self) -> usize {
+        self.v4_addresses.len() + self.others.len()
+    }
+
+    pub fn into_table(mut self) -> Table<()> {
+        self.v4_addresses.sort_unstable();
+        self.others.sort_unstable();
+        let addresses = self.v4_addresses.into_iter().map(|address| Target::V4(address, address));
+        Table::from_sorted(addresses.merge(self.others).map(|target| (target, ())))
+    }
+}
+
+impl FromIterator<Target> for Table<()> {
+    fn from_iter<I: IntoIterator<Item = Target>>(targets: I) -> Self {
+        let mut set = TargetSet::default();
+        targets.into_iter().for_each(|target| set.insert(target));
+        set.into_table()
+    }
+}
+
+/// Packs runs of ascending entries that share a value, into pieces of at most about `limit` bytes.
+pub fn pack_runs<V: PartialEq>(
+    entries: impl Iterator<Item = (Target, V)>,
+    limit: usize,
+) -> impl Iterator<Item = (V, Vec<u8>)> {
+    entries.peekable().batching(move |entries| {
+        let (target, value) = entries.next()?;
+        let mut packed = Vec::new();
+        target.pack(&mut packed);
+        while packed.len() < limit
+            && let Some((target, _)) = entries.next_if(|(_, next)| *next == value)
+        {
+            target.pack(&mut packed);
+        }
+        Some((value, packed))
+    })
+}
