@@ -1,0 +1,87 @@
+//! The steps that every change shares: check the request, take the writer's turn, store, and wait for the sidecars.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use sidegate_proto::{Enforcement, Version, Wait};
+use sidegate_shared::time::parse_duration;
+use tonic::Status;
+
+use crate::{
+    Plane,
+    engine::{Turn, view::View},
+};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_REASON_BYTES: usize = 1000;
+
+/// One authorised call.
+pub struct Call {
+    pub plane: Arc<Plane>,
+    pub author: String,
+    pub may_force: bool,
+    started: Instant,
+}
+
+/// How long to wait for the sidecars, if at all.
+#[derive(Clone, Copy)]
+pub struct Patience(Option<Duration>);
+
+impl Patience {
+    /// Checks the fields that all changes have, before anything is changed.
+    pub fn of(wait: Option<&Wait>, reason: &str) -> Result<Self, Status> {
+        if reason.len() > MAX_REASON_BYTES {
+            return Err(Status::invalid_argument(format!(
+                "the reason is longer than {MAX_REASON_BYTES} bytes"
+            )));
+        }
+        let Some(wait) = wait else { return Ok(Self(Some(DEFAULT_TIMEOUT))) };
+        let timeout = optional_duration(&wait.timeout)?.unwrap_or(DEFAULT_TIMEOUT);
+        Ok(Self((!wait.skip).then_some(timeout)))
+    }
+}
+
+pub fn optional_duration(text: &str) -> Result<Option<Duration>, Status> {
+    (!text.is_empty()).then(|| parse_duration(text)).transpose().map_err(Status::invalid_argument)
+}
+
+impl Call {
+    pub fn new(plane: Arc<Plane>, author: String, may_force: bool) -> Self {
+        Self { plane, author, may_force, started: Instant::now() }
+    }
+
+    pub async fn turn(&self) -> Result<(Turn<'_>, Arc<View>), Status> {
+        self.plane.engine.active()?;
+        let turn = self.plane.engine.turn().await;
+        Ok((turn, self.plane.engine.active()?.0))
+    }
+
+    /// Stores the turn's change, if it has one, and returns a version that holds it.
+    pub async fn commit(&self, turn: Turn<'_>) -> Result<Version, Status> {
+        if !turn.change.is_empty() {
+            turn.commit().await.map_err(|error| {
+                Status::unavailable(format!("the change could not be stored: {error:#}"))
+            })?;
+        }
+        let version = self.plane.engine.view().version.clone();
+        version.ok_or_else(|| {
+            Status::unavailable("the change is stored, but this control plane is no longer active")
+        })
+    }
+
+    pub async fn enforcement(
+        &self,
+        version: Version,
+        patience: Patience,
+        policy_of: &[String],
+    ) -> Enforcement {
+        match patience.0 {
+            Some(timeout) => {
+                self.plane.roster.await_version(version, policy_of, self.started, timeout).await
+            }
+            None => Enforcement { version: Some(version), ..Enforcement::default() },
+        }
+    }
+}

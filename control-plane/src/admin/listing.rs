@@ -1,0 +1,232 @@
+//! Reads bans, allow entries and the audit trail. Searches by address use the lists' order, not a scan.
+
+use std::sync::Arc;
+
+use itertools::{Either, Itertools};
+use sidegate_proto as pb;
+use sidegate_shared::{
+    blacklist::{Layer, Verdict},
+    target::Target,
+    time::{Expiry, now_ms, rfc3339},
+};
+use tokio::{sync::mpsc, task::block_in_place};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::bans::Kind;
+use crate::{
+    Plane,
+    engine::view::View,
+    ledger::{Record, Source, Topic},
+    sets::SetNote,
+};
+
+type Found<'a> = (Target, &'a Source, &'a Record);
+
+/// The view, unless it is that of a store that was never read, which would pass for an empty list.
+fn readable(plane: &Plane) -> Result<Arc<View>, Status> {
+    let view = plane.engine.view();
+    if view.notes.get(Topic::Store, "id").is_none() {
+        plane.engine.active()?;
+    }
+    Ok(view)
+}
+
+/// Live entries from `from` on, by target and then by source.
+fn search(
+    view: &View,
+    wanted: impl Fn(&Source) -> bool,
+    within: Option<Target>,
+    from: Target,
+) -> impl Iterator<Item = Found<'_>> {
+    let now = now_ms();
+    let lists = view.sources().filter(|(source, ..)| wanted(source)).map(|(source, list, _)| {
+        let entries = match within {
+            Some(within) => Either::Left(list.entries.overlapping(within, from)),
+            None => Either::Right(list.entries.iter_from(from)),
+        };
+        entries
+            .filter(move |(_, record)| record.is_live(now))
+            .map(move |(target, record)| (target, source, &**record))
+    });
+    lists.kmerge()
+}
+
+fn describe(plane: &Plane, view: &View, (target, source, record): Found<'_>) -> pb::Entry {
+    let mut entry = pb::Entry {
+        target: target.to_string(),
+        source: source.to_string(),
+        reason: record.reason.clone(),
+        author: record.author.clone(),
+        expires_at: if record.expires == Expiry::NEVER {
+            String::new()
+        } else {
+            rfc3339(record.expires.0)
+        },
+        ..pb::Entry::default()
+    };
+    let mut notes = Vec::from_iter(
+        view.config.holds_back(source, target).map(|hazard| format!("held back: {hazard}")),
+    );
+    if view.config.layer_of(source) == Some(Layer::DryRun) {
+        notes.push("dry run".to_owned());
+    }
+    match source {
+        Source::Set(key) => {
+            let findings = plane
+                .watchers
+                .load()
+                .as_ref()
+                .and_then(|watchers| watchers.findings(key))
+                .unwrap_or_default();
+            if findings.missing.get(target).is_none() {
+                entry.removal_commands = view
+                    .config
+                    .set(key)
+                    .map(|set| findings.removal_commands(set, target))
+                    .unwrap_or_default();
+            } else if SetNote::stored(&view.notes, key).is_some_and(|note| note.hold.is_some()) {
+                notes.push(format!(
+                    "gone from Redis, but the set is on hold: `sidegate ban release {key}` lifts it"
+                ));
+            } else {
+                notes.push("gone from Redis; its removal is waiting for the set to be quiet, or for its tag to change".to_owned());
+            }
+        }
+        _ => entry.created_at = rfc3339(record.stamp / 1000),
+    }
+    entry.note = notes.join("; ");
+    entry
+}
+
+/// Up to 100 entries that share an address with any of the targets.
+pub fn overlapping(
+    plane: &Plane,
+    kind: Kind,
+    targets: impl Iterator<Item = Target>,
+) -> Vec<pb::Entry> {
+    let view = plane.engine.view();
+    let found = targets.flat_map(|target| {
+        search(&view, |source| kind.includes(source), Some(target), Target::MIN)
+    });
+    found
+        .unique_by(|&(target, source, _)| (target, source.to_string()))
+        .take(100)
+        .map(|found| describe(plane, &view, found))
+        .collect()
+}
+
+fn page_size(asked: u32) -> usize {
+    if asked == 0 { 100 } else { asked.min(1000) as usize }
+}
+
+fn optional<T: std::str::FromStr<Err: ToString>>(text: &str) -> Result<Option<T>, Status> {
+    (!text.is_empty())
+        .then(|| text.parse())
+        .transpose()
+        .map_err(|error: T::Err| Status::invalid_argument(error.to_string()))
+}
+
+fn bad_page_token() -> Status {
+    Status::invalid_argument("the page token is not one that this call gave out")
+}
+
+pub fn list(
+    plane: &Plane,
+    kind: Kind,
+    request: &pb::ListRequest,
+) -> Result<pb::ListResponse, Status> {
+    let view = readable(plane)?;
+    let (within, only): (Option<Target>, Option<Source>) =
+        (optional(&request.target)?, optional(&request.source)?);
+    let start: (Target, Source) = match request.page_token.as_str() {
+        "" => (Target::MIN, Source::Allow),
+        token => {
+            let parsed = token
+                .split_once(' ')
+                .and_then(|(target, source)| Some((target.parse().ok()?, source.parse().ok()?)));
+            parsed.ok_or_else(bad_page_token)?
+        }
+    };
+    let text = request.reason.to_lowercase();
+    let has_reason = |record: &Record| {
+        text.is_empty()
+            || (record.reason.len() >= text.len() && record.reason.to_lowercase().contains(&text))
+    };
+    let wanted = |source: &Source| {
+        kind.includes(source)
+            && only.as_ref().is_none_or(|only| only == source)
+            && view.lists[source].entries.values().any(|record| has_reason(record))
+    };
+    block_in_place(|| {
+        let mut found =
+            search(&view, wanted, within, start.0).filter(|&(target, source, record)| {
+                (target, source) >= (start.0, &start.1) && has_reason(record)
+            });
+        Ok(pb::ListResponse {
+            entries: found
+                .by_ref()
+                .take(page_size(request.page_size))
+                .map(|found| describe(plane, &view, found))
+                .collect(),
+            next_page_token: found
+                .next()
+                .map(|(target, source, _)| format!("{target} {source}"))
+                .unwrap_or_default(),
+        })
+    })
+}
+
+pub fn explain(plane: &Plane, address: &str) -> Result<pb::ExplainResponse, Status> {
+    let target = optional::<Target>(address)?.filter(|target| target.first() == target.last());
+    let target = target.ok_or_else(|| {
+        Status::invalid_argument("give one address; `sidegate ban list NETWORK` searches a network")
+    })?;
+    let verdict = match readable(plane)?.blacklist.verdict(target.first(), now_ms) {
+        Verdict::Allowed => "allowed",
+        Verdict::Banned => "refused",
+        Verdict::WouldBan => "would refuse",
+        Verdict::Unlisted => "served",
+    };
+    Ok(pb::ExplainResponse {
+        address: target.to_string(),
+        verdict: verdict.to_owned(),
+        bans: overlapping(plane, Kind::Ban, [target].into_iter()),
+        allows: overlapping(plane, Kind::Allow, [target].into_iter()),
+    })
+}
+
+pub fn export(plane: &Plane) -> Result<ReceiverStream<Result<pb::ExportResponse, Status>>, Status> {
+    let (blacklist, now) = (readable(plane)?.blacklist.clone(), now_ms());
+    let (pages, stream) = mpsc::channel(2);
+    tokio::spawn(async move {
+        let bans = blacklist.layer(Layer::Ban).iter().filter(|(_, expiry)| expiry.is_after(now));
+        let mut networks = Box::new(
+            bans.flat_map(|(target, _)| target.networks()).map(|network| network.to_string()),
+        ) as Box<dyn Iterator<Item = String> + Send>;
+        loop {
+            let networks = networks.by_ref().take(4096).collect_vec();
+            if networks.is_empty() || pages.send(Ok(pb::ExportResponse { networks })).await.is_err()
+            {
+                return;
+            }
+        }
+    });
+    Ok(ReceiverStream::new(stream))
+}
+
+pub async fn audit(plane: &Plane, request: &pb::AuditRequest) -> Result<pb::AuditResponse, Status> {
+    readable(plane)?;
+    let newest: u64 =
+        optional(&request.page_token).map_err(|_| bad_page_token())?.unwrap_or(u64::MAX);
+    let turn = plane.engine.turn().await;
+    let mut trail = turn.ledger().audit.range(..=newest).rev();
+    let entries = trail.by_ref().take(page_size(request.page_size)).map(|(stamp, entry)| {
+        let crate::ledger::Audit { author, action, subject, reason } = entry.clone();
+        pb::AuditEntry { time: rfc3339(stamp / 1000), author, action, subject, reason }
+    });
+    Ok(pb::AuditResponse {
+        entries: entries.collect(),
+        next_page_token: trail.next().map(|(stamp, _)| stamp.to_string()).unwrap_or_default(),
+    })
+}

@@ -1,0 +1,142 @@
+//! The admin API: who may call what. The work is in the modules beside this one.
+
+mod bans;
+mod change;
+mod listing;
+mod operate;
+mod status;
+
+use std::sync::Arc;
+
+use sidegate_proto::{self as pb, admin_server::Admin};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use self::{bans::Kind, change::Call};
+use crate::{Plane, auth::Need};
+
+pub struct AdminService(pub Arc<Plane>);
+
+type Answer<T> = Result<Response<T>, Status>;
+
+impl AdminService {
+    fn open<T>(&self, request: Request<T>, need: Need) -> Result<(Call, T), Status> {
+        let author = self.0.tokens.check(request.metadata(), need)?;
+        let may_force = self.0.tokens.check(request.metadata(), Need::Administer).is_ok();
+        Ok((Call::new(self.0.clone(), author, may_force), request.into_inner()))
+    }
+}
+
+/// Runs a change to its end even if the caller hangs up, so that it is never stored but not published.
+async fn detached<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Status>> + Send + 'static,
+) -> Answer<T> {
+    tokio::spawn(work)
+        .await
+        .map_err(|error| Status::internal(error.to_string()))?
+        .map(Response::new)
+}
+
+#[tonic::async_trait]
+impl Admin for AdminService {
+    type ExportBansStream = ReceiverStream<Result<pb::ExportResponse, Status>>;
+
+    async fn add_bans(&self, request: Request<pb::AddRequest>) -> Answer<pb::AddResponse> {
+        let (call, request) = self.open(request, Need::Ban)?;
+        detached(bans::add(call, Kind::Ban, request)).await
+    }
+
+    async fn remove_bans(&self, request: Request<pb::RemoveRequest>) -> Answer<pb::RemoveResponse> {
+        let (call, request) = self.open(request, Need::Ban)?;
+        detached(bans::remove(call, Kind::Ban, request)).await
+    }
+
+    async fn list_bans(&self, request: Request<pb::ListRequest>) -> Answer<pb::ListResponse> {
+        let (_, request) = self.open(request, Need::ReadBans)?;
+        listing::list(&self.0, Kind::Ban, &request).map(Response::new)
+    }
+
+    async fn import_bans(
+        &self,
+        request: Request<Streaming<pb::ImportRequest>>,
+    ) -> Answer<pb::AddResponse> {
+        let (call, requests) = self.open(request, Need::Ban)?;
+        let addition = bans::gather(&call, requests).await?;
+        detached(addition.store(call)).await
+    }
+
+    async fn export_bans(
+        &self,
+        request: Request<pb::ExportRequest>,
+    ) -> Answer<Self::ExportBansStream> {
+        self.open(request, Need::ReadBans)?;
+        listing::export(&self.0).map(Response::new)
+    }
+
+    async fn add_allows(&self, request: Request<pb::AddRequest>) -> Answer<pb::AddResponse> {
+        let (call, request) = self.open(request, Need::Administer)?;
+        detached(bans::add(call, Kind::Allow, request)).await
+    }
+
+    async fn remove_allows(
+        &self,
+        request: Request<pb::RemoveRequest>,
+    ) -> Answer<pb::RemoveResponse> {
+        let (call, request) = self.open(request, Need::Administer)?;
+        detached(bans::remove(call, Kind::Allow, request)).await
+    }
+
+    async fn list_allows(&self, request: Request<pb::ListRequest>) -> Answer<pb::ListResponse> {
+        let (_, request) = self.open(request, Need::ReadBans)?;
+        listing::list(&self.0, Kind::Allow, &request).map(Response::new)
+    }
+
+    async fn explain(&self, request: Request<pb::ExplainRequest>) -> Answer<pb::ExplainResponse> {
+        let (_, request) = self.open(request, Need::ReadBans)?;
+        listing::explain(&self.0, &request.address).map(Response::new)
+    }
+
+    async fn release_set(
+        &self,
+        request: Request<pb::ReleaseRequest>,
+    ) -> Answer<pb::ReleaseResponse> {
+        let (call, request) = self.open(request, Need::Administer)?;
+        operate::release(call, request).await.map(Response::new)
+    }
+
+    async fn drain_upstream(
+        &self,
+        request: Request<pb::UpstreamRequest>,
+    ) -> Answer<pb::Enforcement> {
+        let (call, request) = self.open(request, Need::Administer)?;
+        detached(operate::set_drained(call, request, true)).await
+    }
+
+    async fn resume_upstream(
+        &self,
+        request: Request<pb::UpstreamRequest>,
+    ) -> Answer<pb::Enforcement> {
+        let (call, request) = self.open(request, Need::Administer)?;
+        detached(operate::set_drained(call, request, false)).await
+    }
+
+    async fn accept_store(&self, request: Request<pb::AcceptRequest>) -> Answer<pb::Enforcement> {
+        let (call, request) = self.open(request, Need::Administer)?;
+        detached(operate::accept_store(call, request)).await
+    }
+
+    async fn await_version(&self, request: Request<pb::AwaitRequest>) -> Answer<pb::Enforcement> {
+        let (call, request) = self.open(request, Need::ReadBans)?;
+        operate::await_version(call, request).await.map(Response::new)
+    }
+
+    async fn get_status(&self, request: Request<pb::StatusRequest>) -> Answer<pb::StatusResponse> {
+        self.open(request, Need::ReadAll)?;
+        Ok(Response::new(tokio::task::block_in_place(|| status::report(&self.0))))
+    }
+
+    async fn list_audit(&self, request: Request<pb::AuditRequest>) -> Answer<pb::AuditResponse> {
+        let (_, request) = self.open(request, Need::ReadAll)?;
+        listing::audit(&self.0, &request).await.map(Response::new)
+    }
+}

@@ -1,0 +1,210 @@
+//! The state of the whole fleet, and what is wrong with it.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use sidegate_proto as pb;
+use sidegate_shared::{
+    blacklist::Layer,
+    target::Target,
+    time::{now_ms, rfc3339},
+};
+
+use crate::{
+    Plane,
+    config::SetConfig,
+    engine::{Role, view::View},
+    fleet::roster::Member,
+    ledger::{List, Source},
+    sets::SetNote,
+};
+
+pub fn report(plane: &Plane) -> pb::StatusResponse {
+    let (view, now, members) = (plane.engine.view(), now_ms(), plane.roster.members());
+    let mut problems = plane.problems.list();
+    let role = match (plane.engine.active(), plane.engine.role()) {
+        (Ok(_), _) => "active",
+        (_, Role::Standby(_)) => "standby",
+        (Err(status), role) => {
+            problems.insert(0, status.message().to_owned());
+            if role.leads() { "starting" } else { "cut off" }
+        }
+    };
+    let mut control_planes = vec![pb::ControlPlane {
+        url: plane.url.clone(),
+        role: role.to_owned(),
+        config_differs: false,
+    }];
+    control_planes.extend(plane.standbys.lock().clone());
+    for other in control_planes.iter().filter(|other| other.config_differs) {
+        problems.push(format!(
+            "the control plane at {} has a different config, which applies if it takes over",
+            other.url
+        ));
+    }
+    for name in members.iter().map(|(name, _)| name).duplicates() {
+        problems.push(format!("several sidecars are called {name:?}: give each its own --name"));
+    }
+
+    let own = view
+        .sources()
+        .filter(|(source, ..)| !matches!(source, Source::Set(_) | Source::Allow))
+        .map(|(source, list, layer)| pb::Source {
+            name: source.to_string(),
+            entries: list.live_count(now) as u64,
+            dry_run: layer == Layer::DryRun,
+            ..pb::Source::default()
+        });
+    let mut sources = own.filter(|source| source.entries > 0).collect_vec();
+    sources.extend(
+        view.config
+            .blacklist
+            .redis_sets
+            .iter()
+            .map(|set| set_status(plane, &view, set, &mut problems)),
+    );
+
+    let count = |layer| view.blacklist.layer(layer).count(|expiry| expiry.is_after(now)) as u64;
+    let watchers = plane.watchers.load_full().filter(|watchers| !watchers.configs.is_empty());
+    pb::StatusResponse {
+        version: view.version.clone(),
+        store: plane.link.load().as_ref().map_or("embedded".to_owned(), |link| link.describe()),
+        bans: count(Layer::Ban),
+        allows: count(Layer::Allow),
+        control_planes,
+        sources,
+        upstreams: upstreams(&members),
+        sidecars: members
+            .into_iter()
+            .map(|(name, member)| sidecar_status(&view, name, member))
+            .collect(),
+        problems,
+        watch_mode: watchers
+            .map(|watchers| watchers.pushes.mode().name().to_owned())
+            .unwrap_or_default(),
+    }
+}
+
+fn set_status(
+    plane: &Plane,
+    view: &View,
+    set: &SetConfig,
+    problems: &mut Vec<String>,
+) -> pb::Source {
+    let (key, source) = (&set.key, Source::Set(set.key.clone()));
+    let list = view.lists.get(&source).cloned().unwrap_or_default();
+    let findings = plane
+        .watchers
+        .load()
+        .as_ref()
+        .and_then(|watchers| watchers.findings(key))
+        .unwrap_or_default();
+    let note = SetNote::stored(&view.notes, key);
+    let on_hold = note.as_ref().is_some_and(|note| note.hold.is_some());
+    let held_back = hazardous(view, &list);
+
+    match (&findings.error, &note) {
+        (Some(error), Some(_)) => problems.push(format!(
+            "the set {key:?} cannot be read, so its last members stay banned: {error}"
+        )),
+        (Some(error), None) => {
+            problems.push(format!("the set {key:?} has never been read: {error}"))
+        }
+        (None, None) => problems.push(format!("the set {key:?} has not been read yet")),
+        (None, Some(_)) => {}
+    }
+    if on_hold {
+        problems.push(format!(
+            "the set {key:?} is on hold because Redis lost data, and {} members that it no longer has stay banned: \
+             write the set again, or run `sidegate ban release {key}`",
+            findings.missing.len()
+        ));
+    }
+    if !held_back.is_empty() {
+        let shown = held_back.iter().take(5).map(|&target| {
+            format!("{target} ({})", view.config.hazard(target).unwrap_or_default())
+        });
+        problems.push(format!(
+            "the set {key:?} has entries that are held back: {}",
+            { shown }.join(", ")
+        ));
+    }
+    if findings.oddities.unreadable > 0 {
+        problems.push(format!(
+            "the set {key:?} has {} members that are not addresses, such as {:?}",
+            findings.oddities.unreadable, findings.oddities.samples
+        ));
+    }
+    pb::Source {
+        name: source.to_string(),
+        entries: (list.live_count(0) - held_back.len()) as u64,
+        dry_run: set.dry_run,
+        on_hold,
+        removals_waiting: findings.missing.len() as u64,
+        held_back: held_back.len() as u64,
+        unreadable: findings.oddities.unreadable as u64,
+        error: findings.error.unwrap_or_default(),
+    }
+}
+
+/// Found without a walk over the IPv4 entries, since a very wide one must contain the start of a /8.
+fn hazardous(view: &View, list: &List) -> Vec<Target> {
+    let v4 = (0..256).map(|block| Target::V4(block << 24, block << 24));
+    let v6_entries = list.entries.iter_from(Target::V6(0, 0)).map(|(target, _)| target);
+    let proxies =
+        view.config.services.values().flat_map(|service| service.trusted_proxies.iter().copied());
+    let touching = v4
+        .chain(proxies)
+        .flat_map(|probe| list.entries.overlapping(probe, Target::MIN))
+        .map(|(target, _)| target);
+    let suspects = touching.chain(v6_entries.filter(|target| target.is_very_wide()));
+    suspects
+        .filter(|&target| list.live(target, 0).is_some() && view.config.hazard(target).is_some())
+        .sorted()
+        .dedup()
+        .collect()
+}
+
+fn sidecar_status(view: &View, name: String, member: Member) -> pb::Sidecar {
+    let (connected, current) = (
+        member.is_connected(),
+        view.version.as_ref().is_some_and(|version| member.enforces(version, true)),
+    );
+    let policy_error = Some(member.ack.policy_error).filter(|error| !error.is_empty());
+    pb::Sidecar {
+        name,
+        service: member.service,
+        connected,
+        current,
+        version: member.ack.version,
+        last_seen: rfc3339(member.last_seen_ms),
+        problems: member
+            .trouble
+            .into_iter()
+            .chain(policy_error)
+            .chain(member.ack.problems)
+            .collect(),
+    }
+}
+
+fn upstreams(members: &[(String, Member)]) -> Vec<pb::Upstream> {
+    let mut all = BTreeMap::new();
+    for (_, member) in members.iter().filter(|(_, member)| member.is_connected()) {
+        for state in &member.ack.upstreams {
+            let upstream = all
+                .entry((&member.service, &state.upstream, &state.address))
+                .or_insert_with(|| pb::Upstream {
+                    service: member.service.clone(),
+                    upstream: state.upstream.clone(),
+                    address: state.address.clone(),
+                    ..pb::Upstream::default()
+                });
+            upstream.drained |= state.drained;
+            upstream.sidecars += 1;
+            upstream.sidecars_healthy += u32::from(state.healthy);
+            upstream.requests_in_flight =
+                upstream.requests_in_flight.saturating_add(state.requests_in_flight);
+        }
+    }
+    all.into_values().collect()
+}

@@ -1,0 +1,196 @@
+//! The control plane's own rounds: following Redis, becoming active, and keeping the stores small.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use sidegate_proto::Version;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::{Role, Turn};
+use crate::{
+    Plane,
+    ledger::{List, Source, Topic},
+    redis::{lease, link::Link},
+    sets::Watchers,
+    store::journal::Journal,
+};
+
+const SWEEP_EVERY: Duration = Duration::from_secs(30);
+/// Also paces the retries of a rewrite that fails.
+const COMPACT_EVERY: Duration = Duration::from_secs(2);
+
+/// Runs until `stop`, and starts over whenever the config names another Redis.
+pub async fn run(plane: Arc<Plane>, stop: CancellationToken) {
+    while !stop.is_cancelled() {
+        let redis = plane.engine.view().config.redis.clone();
+        let link = redis.clone().map(|config| Arc::new(Link::new(config)));
+        plane.engine.turn().await.state.journal =
+            link.clone().map(|link| Journal::new(link, plane.holder.clone()));
+        plane.link.store(link.clone());
+        let mut tasks = JoinSet::new();
+        match &link {
+            Some(link) => {
+                tasks.spawn(lease::keep(plane.clone(), link.clone()));
+                tasks.spawn(lease::announce(plane.clone(), link.clone()));
+            }
+            None => plane.engine.set_role(Role::Leader(None)),
+        }
+
+        let mut rounds = Rounds {
+            plane: &plane,
+            link: link.clone(),
+            swept: Instant::now(),
+            compacted: Instant::now(),
+        };
+        let mut roles = plane.engine.roles();
+        while !stop.is_cancelled() && plane.engine.view().config.redis == redis {
+            rounds.make_one().await;
+            tokio::select! {
+                () = tokio::time::sleep(lease::TICK) => {}
+                _ = roles.changed() => {}
+                () = plane.chores.notified() => {}
+                () = stop.cancelled() => {}
+            }
+        }
+
+        tasks.shutdown().await;
+        if plane.engine.active().is_ok() {
+            rounds.store_roster().await;
+        }
+        plane.engine.set_role(Role::CutOff("it is stopping or changing its store".to_owned()));
+        rounds.step_down().await;
+        if let Some(link) = &link {
+            lease::release(link, &plane.holder).await;
+        }
+        plane.standbys.lock().clear();
+        plane.problems.forget("redis");
+    }
+}
+
+struct Rounds<'a> {
+    plane: &'a Arc<Plane>,
+    link: Option<Arc<Link>>,
+    swept: Instant,
+    compacted: Instant,
+}
+
+impl Rounds<'_> {
+    async fn make_one(&mut self) {
+        let Plane { engine, problems, .. } = &**self.plane;
+        // Read before the journal is, so that a new leader has all that the old one wrote.
+        let role = engine.role();
+        if !role.leads() {
+            self.step_down().await;
+        }
+        if !matches!(role, Role::CutOff(_)) {
+            let caught_up = engine.turn().await.state.catch_up().await;
+            if problems.track("redis journal", "cannot read the stored bans", caught_up).is_some()
+                && role.leads()
+            {
+                let led = self.lead().await;
+                problems.track("activation", "nothing is published", led);
+            }
+        }
+        if self.swept.elapsed() >= SWEEP_EVERY {
+            self.swept = Instant::now();
+            engine.turn().await.state.sweep();
+        }
+        if self.compacted.elapsed() >= COMPACT_EVERY {
+            engine.turn().await.state.compact(engine.role().leads()).await;
+            self.compacted = Instant::now();
+        }
+    }
+
+    async fn step_down(&self) {
+        self.plane.watchers.store(None);
+        self.plane.problems.forget("activation");
+        if self.plane.engine.view().version.is_some() {
+            tracing::warn!("no longer active");
+            self.plane.engine.turn().await.state.set_version(None);
+        }
+    }
+
+    async fn lead(&self) -> Result<()> {
+        let (plane, view) = (self.plane, self.plane.engine.view());
+        let sets = &view.config.blacklist.redis_sets;
+        if plane.watchers.load().as_ref().is_none_or(|watchers| watchers.configs != *sets) {
+            plane.watchers.store(
+                self.link.as_ref().map(|link| Arc::new(Watchers::start(plane, link, sets.clone()))),
+            );
+        }
+        let reported = plane.roster.newest_reported();
+        match &view.version {
+            None if sets.iter().any(|set| view.notes.get(Topic::Set, &set.key).is_none()) => {
+                return Ok(());
+            }
+            None => {
+                plane.roster.restore(&view.notes);
+                activate(plane.engine.turn().await, None).await?;
+            }
+            // A sidecar is ahead of this store's memory, and would rightly refuse to step back.
+            Some(version)
+                if reported.as_ref().is_some_and(|reported| {
+                    reported.store == version.store && !version.includes(reported)
+                }) =>
+            {
+                activate(plane.engine.turn().await, reported).await?;
+            }
+            Some(_) => {}
+        }
+        self.store_roster().await;
+        self.drop_unwatched_sets().await;
+        Ok(())
+    }
+
+    async fn store_roster(&self) {
+        let mut turn = self.plane.engine.turn().await;
+        for (name, service) in self.plane.roster.changes_to(&turn.ledger().notes) {
+            turn.change.notes.set(Topic::Roster, &name, turn.stamp, service);
+        }
+        if !turn.change.is_empty() {
+            turn.observe().await;
+        }
+    }
+
+    /// Otherwise a set that is watched again one day would bring back its old members.
+    async fn drop_unwatched_sets(&self) {
+        let mut turn = self.plane.engine.turn().await;
+        let view = self.plane.engine.view();
+        for (key, _) in view.notes.all(Topic::Set).filter(|(key, _)| view.config.set(key).is_none())
+        {
+            turn.change.notes.set(Topic::Set, key, turn.stamp, None);
+            turn.change.lists.insert(
+                Source::Set(key.to_owned()),
+                List { cleared: turn.stamp, ..List::default() },
+            );
+        }
+        if !turn.change.is_empty() {
+            turn.observe().await;
+        }
+    }
+}
+
+/// Stores an epoch above every one known, and publishes under it.
+async fn activate(mut turn: Turn<'_>, reported: Option<Version>) -> Result<()> {
+    let notes = &turn.ledger().notes;
+    let known = notes.get(Topic::Store, "epoch").and_then(|epoch| epoch.parse().ok());
+    let epoch = known.max(reported.map(|version| version.epoch)).unwrap_or(0).saturating_add(1);
+    let store = match notes.get(Topic::Store, "id") {
+        Some(id) => id.to_owned(),
+        None => {
+            format!("{:016x}", getrandom::u64().ok().context("the system gives no random numbers")?)
+        }
+    };
+    turn.change.notes.set(Topic::Store, "id", turn.stamp, Some(store.clone()));
+    turn.change.notes.set(Topic::Store, "epoch", turn.stamp, Some(epoch.to_string()));
+    turn.change.notes.set(Topic::Accepted, &store, turn.stamp, Some(String::new()));
+    turn.state.commit(&turn.change).await?;
+    let version = Version { store, epoch, sequence: 1 };
+    tracing::info!("active at version {version}");
+    turn.state.set_version(Some(version));
+    Ok(())
+}

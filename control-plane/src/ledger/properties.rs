@@ -1,0 +1,105 @@
+//! Seeded property tests of merging, tidying and storing ledgers.
+
+use std::collections::BTreeSet;
+
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+use sidegate_shared::{table::Table, target::Target};
+
+use super::{
+    Ledger, List, Record, Source, Topic,
+    codec::{Reader, encode},
+};
+
+#[derive(Clone, Copy, Debug)]
+enum Action {
+    Add,
+    Remove,
+    Replace,
+}
+
+type History = Vec<(Action, Vec<u32>)>;
+
+fn history() -> impl Strategy<Value = History> {
+    let action =
+        prop_oneof![3 => Just(Action::Add), 3 => Just(Action::Remove), 1 => Just(Action::Replace)];
+    vec((action, vec(0..20u32, 0..8)), 1..12)
+}
+
+/// The changes, and what a plain set holds after all of them.
+fn play(source: &Source, history: &History) -> (Vec<Ledger>, BTreeSet<Target>) {
+    let mut model = BTreeSet::new();
+    let changes = (1..).zip(history).map(|(stamp, (action, numbers))| {
+        let targets: Table<()> = numbers.iter().map(|&n| Target::V4(n, n + n % 2)).collect();
+        let targets = || targets.iter().map(|(target, ())| target);
+        let list = match action {
+            Action::Add => List::of(targets(), Record::plain(stamp)),
+            Action::Remove => List::of(targets(), Record::removal(stamp)),
+            Action::Replace => List { cleared: stamp, ..List::of(targets(), Record::plain(stamp)) },
+        };
+        match action {
+            Action::Add => model.extend(targets()),
+            Action::Remove => model.retain(|target| !targets().any(|removed| removed == *target)),
+            Action::Replace => model = targets().collect(),
+        }
+        let mut change = Ledger::default();
+        change.lists.insert(source.clone(), list);
+        change.notes.set(Topic::Store, "epoch", stamp, Some(stamp.to_string()));
+        change
+    });
+    (changes.collect(), model)
+}
+
+fn merged<'a>(changes: impl IntoIterator<Item = &'a Ledger>) -> Ledger {
+    let mut ledger = Ledger::default();
+    changes.into_iter().for_each(|change| drop(ledger.merge(change)));
+    ledger
+}
+
+fn live(ledger: &Ledger) -> BTreeSet<Target> {
+    ledger.lists.values().flat_map(|list| list.live_targets(0)).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn changes_merge_to_one_state_in_any_order(history in history(), seed: u64) {
+        let (mut changes, model) = play(&Source::Manual, &history);
+        changes.extend(changes.clone());
+        fastrand::Rng::with_seed(seed).shuffle(&mut changes);
+        let ledger = merged(&changes);
+        prop_assert_eq!(live(&ledger), model);
+        prop_assert_eq!(ledger.notes.get(Topic::Store, "epoch").unwrap(), history.len().to_string());
+    }
+
+    #[test]
+    fn the_news_of_a_merge_repairs_an_older_copy(history in history(), cut in 0..12usize) {
+        let (changes, model) = play(&Source::Manual, &history);
+        let (older, whole) = (merged(changes.iter().take(cut)), merged(&changes));
+        let news = older.clone().merge(&whole);
+        prop_assert_eq!(live(&merged([&older, &news])), model);
+        prop_assert!(whole.clone().merge(&older).is_empty());
+    }
+
+    #[test]
+    fn an_older_copy_revives_nothing_in_a_tidied_ledger(history in history(), cut in 0..12usize, set: bool) {
+        let (changes, model) = play(&if set { Source::Set("k".into()) } else { Source::Manual }, &history);
+        let (older, mut whole) = (merged(changes.iter().take(cut)), merged(&changes));
+        whole.tidy(1000);
+        prop_assert_eq!(&live(&merged([&whole, &older])), &model);
+        prop_assert_eq!(&live(&merged([&older, &whole])), &model);
+    }
+
+    #[test]
+    fn a_stored_ledger_reads_back_whole_and_an_unfinished_one_not_at_all(history in history()) {
+        let (changes, model) = play(&Source::List("a".into()), &history);
+        let (ledger, mut reader) = (merged(&changes), Reader::default());
+        let mut pieces = encode(&ledger);
+        pieces.pop();
+        pieces.extend(encode(&ledger));
+        let read: Vec<_> = pieces.iter().filter_map(|piece| reader.push(piece).unwrap()).collect();
+        prop_assert_eq!(read.len(), 1);
+        prop_assert_eq!(live(&read[0]), model);
+        prop_assert!(merged(&read).merge(&ledger).is_empty());
+    }
+}

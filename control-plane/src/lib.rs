@@ -1,0 +1,147 @@
+//! The control plane: it stores bans, watches Redis, streams versions to the sidecars, and serves the admin API.
+
+mod admin;
+mod auth;
+mod config;
+mod engine;
+mod fleet;
+mod forward;
+mod ledger;
+mod metrics;
+mod redis;
+mod server;
+mod sets;
+mod store;
+
+use std::{net::TcpListener, path::PathBuf, sync::Arc};
+
+use anyhow::Result;
+use arc_swap::ArcSwapOption;
+use parking_lot::Mutex;
+use sidegate_proto::{ControlPlane, connect::ClientTls};
+use sidegate_shared::{
+    certificates::{Certificates, TlsFiles},
+    problems::Problems,
+    state_folder,
+};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::{Notify, Semaphore},
+    task::{JoinSet, block_in_place},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    auth::Tokens,
+    engine::Engine,
+    fleet::{auto_bans::Offences, debts::Buckets, roster::Roster},
+    metrics::Metrics,
+    redis::link::Link,
+    sets::Watchers,
+    store::embedded::Embedded,
+};
+pub use crate::{
+    auth::{Role, Token},
+    config::{Config, ConfigSource},
+};
+
+/// The most that one watched set, or one import, may hold.
+const MAX_LIST_ENTRIES: usize = 20_000_000;
+const SNAPSHOTS_AT_ONCE: usize = 16;
+
+pub struct Options {
+    pub config: ConfigSource,
+    pub listener: TcpListener,
+    /// Serves only the probes, and without TLS.
+    pub ops_listener: Option<TcpListener>,
+    /// How the other control planes reach this one.
+    pub url: String,
+    /// A folder that no other process uses.
+    pub state_dir: PathBuf,
+    pub tokens: Vec<Token>,
+    pub tls: Option<TlsFiles>,
+    /// For calls from a standby to the active control plane.
+    pub peer_tls: ClientTls,
+}
+
+/// The parts of a running control plane.
+struct Plane {
+    engine: Engine,
+    tokens: Tokens,
+    certificates: Option<Arc<Certificates>>,
+    peer_tls: ClientTls,
+    url: String,
+    /// This control plane's name in Redis: a lasting id, a space, and its URL.
+    holder: String,
+    link: ArcSwapOption<Link>,
+    watchers: ArcSwapOption<Watchers>,
+    standbys: Mutex<Vec<ControlPlane>>,
+    roster: Roster,
+    debts: Buckets,
+    offences: Offences,
+    snapshot_turns: Semaphore,
+    /// Starts the next round of duties early.
+    chores: Notify,
+    problems: Arc<Problems>,
+    metrics: Metrics,
+}
+
+/// Opens everything that can fail, and returns the future that serves until `stop`. Needs a multi-threaded runtime.
+pub async fn start(
+    options: Options,
+    stop: CancellationToken,
+) -> Result<impl Future<Output = ()> + Send + 'static> {
+    let config = options.config.load()?;
+    let tokens =
+        Tokens::load(options.tokens, &config, !options.listener.local_addr()?.ip().is_loopback())?;
+    let certificates = options.tls.map(Certificates::load).transpose()?.map(Arc::new);
+    let lock = state_folder::lock(&options.state_dir)?;
+    let (local, ledger) = block_in_place(|| Embedded::open(&options.state_dir))?;
+    let problems = Arc::<Problems>::default();
+    let plane = Arc::new(Plane {
+        holder: format!("{:016x} {}", local.node, options.url),
+        engine: block_in_place(|| Engine::new(config, local, ledger, problems.clone())),
+        tokens,
+        certificates: certificates.clone(),
+        peer_tls: options.peer_tls,
+        url: options.url,
+        link: ArcSwapOption::empty(),
+        watchers: ArcSwapOption::empty(),
+        standbys: Mutex::default(),
+        roster: Roster::default(),
+        debts: Buckets::default(),
+        offences: Offences::default(),
+        snapshot_turns: Semaphore::new(SNAPSHOTS_AT_ONCE),
+        chores: Notify::new(),
+        problems,
+        metrics: Metrics::default(),
+    });
+
+    let mut tasks = JoinSet::new();
+    let api = server::api(&plane, &mut tasks).await?;
+    tasks.spawn(server::serve(
+        plane.clone(),
+        tokio::net::TcpListener::from_std(options.listener)?,
+        api,
+        certificates,
+    ));
+    if let Some(listener) = options.ops_listener {
+        tasks.spawn(server::serve(
+            plane.clone(),
+            tokio::net::TcpListener::from_std(listener)?,
+            server::probes(plane.clone()),
+            None,
+        ));
+    }
+    tasks.spawn(config::reload::keep_loaded(
+        plane.clone(),
+        options.config,
+        signal(SignalKind::hangup())?,
+    ));
+    tasks.spawn(fleet::auto_bans::impose(plane.clone()));
+    Ok(async move {
+        engine::duties::run(plane, stop).await;
+        tasks.shutdown().await;
+        drop(lock);
+    })
+}

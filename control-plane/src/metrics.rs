@@ -1,0 +1,81 @@
+//! The control plane's Prometheus metrics.
+
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{counter::Counter, family::Family, gauge::ConstGauge},
+    registry::Registry,
+};
+use sidegate_shared::blacklist::Layer;
+
+use crate::{Plane, sets::SetNote};
+
+#[derive(Default)]
+pub struct Metrics {
+    pub snapshots_sent: Counter,
+    pub update_bytes_sent: Counter,
+    pub auto_bans: Counter,
+    bounds: Family<[(&'static str, &'static str); 1], Counter>,
+}
+
+impl Metrics {
+    pub fn bound_reached(&self, bound: &'static str) {
+        self.bounds.get_or_create(&[("bound", bound)]).inc();
+    }
+}
+
+pub fn render(plane: &Plane) -> String {
+    let (view, members, metrics) = (plane.engine.view(), plane.roster.members(), &plane.metrics);
+    let mut registry = Registry::with_prefix("sidegate_control");
+    let lagging = members.iter().filter(|(_, member)| {
+        view.version.as_ref().is_some_and(|version| !member.enforces(version, true))
+    });
+    let on_hold = view
+        .config
+        .blacklist
+        .redis_sets
+        .iter()
+        .filter_map(|set| SetNote::stored(&view.notes, &set.key)?.hold);
+    for (name, help, value) in [
+        (
+            "active",
+            "Whether this control plane is the active one",
+            usize::from(plane.engine.active().is_ok()),
+        ),
+        ("bans", "Banned targets", view.blacklist.layer(Layer::Ban).len()),
+        ("allows", "Allowed targets", view.blacklist.layer(Layer::Allow).len()),
+        (
+            "sidecars",
+            "Sidecars that are connected",
+            members.iter().filter(|(_, member)| member.is_connected()).count(),
+        ),
+        (
+            "sidecars_lagging",
+            "Sidecars on the roster that do not enforce the current version",
+            lagging.count(),
+        ),
+        ("sets_on_hold", "Watched sets that are on hold because Redis lost data", on_hold.count()),
+        (
+            "problems",
+            "Faults of the config, tokens, certificates or stores",
+            plane.problems.list().len(),
+        ),
+    ] {
+        registry.register(name, help, ConstGauge::new(value as i64));
+    }
+    registry.register(
+        "snapshots_sent",
+        "Whole snapshots sent to sidecars",
+        metrics.snapshots_sent.clone(),
+    );
+    registry.register(
+        "update_bytes_sent",
+        "Bytes of snapshots and deltas sent to sidecars",
+        metrics.update_bytes_sent.clone(),
+    );
+    registry.register("auto_bans", "Automatic bans imposed", metrics.auto_bans.clone());
+    registry.register("bound_reached", "Times that a table was full", metrics.bounds.clone());
+    let mut text = String::new();
+    // Writing to a string cannot fail.
+    let _ = encode(&mut text, &registry);
+    text
+}

@@ -1,0 +1,277 @@
+//! One connection to wherever the primary is now: standalone, behind Sentinel, or a cluster.
+
+use std::{
+    path::PathBuf,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use futures_util::future::select_ok;
+use parking_lot::Mutex;
+use redis::{
+    AsyncConnectionConfig, Client, ClientTlsConfig, Cmd, ConnectionAddr, ConnectionInfo,
+    FromRedisValue, IntoConnectionInfo, RedisError, RedisResult, TlsCertificates, Value,
+    aio::MultiplexedConnection, cluster::ClusterClient, cluster_async::ClusterConnection,
+    io::tcp::TcpSettings,
+};
+use sidegate_proto::connect::Secret;
+
+use crate::config::RedisConfig;
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Link {
+    config: RedisConfig,
+    /// Set by the first `MOVED`. A proxy in front of a cluster sends none, and is used as one server.
+    clustered: AtomicBool,
+    current: Mutex<Option<Connection>>,
+}
+
+#[derive(Clone)]
+enum Connection {
+    Single(MultiplexedConnection, ConnectionAddr),
+    Cluster(ClusterConnection),
+}
+
+pub fn timeouts() -> AsyncConnectionConfig {
+    AsyncConnectionConfig::new()
+        .set_connection_timeout(Some(TIMEOUT))
+        .set_response_timeout(Some(TIMEOUT))
+}
+
+impl Link {
+    pub fn new(config: RedisConfig) -> Self {
+        Self { config, clustered: AtomicBool::new(false), current: Mutex::default() }
+    }
+
+    /// These keys share a hash tag, so that one script can use them together.
+    pub fn own_key(&self, name: &str) -> String {
+        format!("{}:{{bans}}:{name}", self.config.prefix)
+    }
+
+    /// A key of ours in the same cluster slot as a user's key, so that what loses one loses both.
+    pub fn marker_key(&self, key: &str) -> String {
+        let slot = |text: &str| crc16::State::<crc16::XMODEM>::calculate(text.as_bytes()) % 16384;
+        let tag =
+            key.split_once('{').and_then(|(_, rest)| rest.split_once('}')).map(|(tag, _)| tag);
+        let wanted = slot(tag.filter(|tag| !tag.is_empty()).unwrap_or(key));
+        let number =
+            (0u32..).find(|number| slot(&number.to_string()) == wanted).unwrap_or_default();
+        format!("{}:{{{number}}}:marker:{key}", self.config.prefix)
+    }
+
+    /// Safe to show: it holds no user or password.
+    pub fn describe(&self) -> String {
+        let address = self
+            .config
+            .url
+            .as_str()
+            .into_connection_info()
+            .map(|info| info.addr().to_string())
+            .unwrap_or_default();
+        match (&*self.current.lock(), self.config.sentinels.is_empty()) {
+            _ if self.clustered.load(Relaxed) => format!("Redis Cluster at {address}"),
+            (_, true) => format!("Redis at {address}"),
+            (Some(Connection::Single(_, primary)), false) => {
+                format!("Redis at {primary}, through Sentinel")
+            }
+            (_, false) => "Redis through Sentinel".to_owned(),
+        }
+    }
+
+    pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
+        let mut outcome = self.attempt(command).await;
+        if code(&outcome) == Some("MOVED") {
+            self.clustered.store(true, Relaxed);
+            outcome = self.attempt(command).await;
+        }
+        // The client's errors repeat their cause, so only the outermost is kept.
+        outcome.map_err(|error| match error.downcast_ref::<RedisError>() {
+            Some(cause) => anyhow!("{}: {}", self.describe(), plain(cause)),
+            None => error.context(self.describe()),
+        })
+    }
+
+    async fn attempt<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
+        let current = self.current.lock().clone();
+        let connection = match current {
+            Some(connection) => connection,
+            None => {
+                let connection = tokio::time::timeout(TIMEOUT * 2, self.connect())
+                    .await
+                    .context("connecting timed out")??;
+                self.current.lock().insert(connection).clone()
+            }
+        };
+        let outcome: RedisResult<T> = match connection {
+            Connection::Single(mut connection, _) => command.query_async(&mut connection).await,
+            Connection::Cluster(mut connection) => command.query_async(&mut connection).await,
+        };
+        // A demoted primary keeps its connections, so its refusals mean "connect again" too.
+        let misplaced = |error: &RedisError| {
+            error
+                .code()
+                .is_none_or(|code| matches!(code, "MOVED" | "READONLY" | "NOAUTH" | "MASTERDOWN"))
+        };
+        if outcome.as_ref().is_err_and(misplaced) {
+            self.current.lock().take();
+        }
+        Ok(outcome?)
+    }
+
+    async fn connect(&self) -> Result<Connection> {
+        if !self.clustered.load(Relaxed) && self.config.seeds.is_empty() {
+            let info = self.primary().await?;
+            let connection = self
+                .client(info.clone())?
+                .get_multiplexed_async_connection_with_config(&timeouts())
+                .await?;
+            return Ok(Connection::Single(connection, info.addr().clone()));
+        }
+        self.clustered.store(true, Relaxed);
+        let first = self.settings()?;
+        let mut nodes = vec![first.clone()];
+        for seed in &self.config.seeds {
+            nodes
+                .push(first.clone().set_addr(seed.as_str().into_connection_info()?.addr().clone()));
+        }
+        let mut builder = ClusterClient::builder(nodes)
+            .tcp_settings(first.tcp_settings().clone())
+            .connection_timeout(TIMEOUT / 2)
+            .response_timeout(TIMEOUT)
+            .retries(4)
+            .min_retry_wait(20)
+            .max_retry_wait(100);
+        if let Some(certificates) = self.certificates(&first)? {
+            builder = builder.certs(certificates);
+        }
+        Ok(Connection::Cluster(builder.build()?.get_async_connection().await?))
+    }
+
+    /// The URL with the password of its file, which is read anew for each connection.
+    fn settings(&self) -> Result<ConnectionInfo> {
+        let info = self
+            .config
+            .url
+            .as_str()
+            .into_connection_info()?
+            .set_tcp_settings(TcpSettings::default().set_nodelay(true));
+        let mut settings = info.redis_settings().clone().set_skip_set_lib_name();
+        if let Some(file) = &self.config.password_file {
+            settings = settings.set_password(Secret::File(file.clone()).first()?);
+        }
+        Ok(info.set_redis_settings(settings))
+    }
+
+    fn certificates(&self, info: &ConnectionInfo) -> Result<Option<TlsCertificates>> {
+        if !matches!(info.addr(), ConnectionAddr::TcpTls { .. }) {
+            return Ok(None);
+        }
+        let read = |file: &Option<PathBuf>| {
+            file.as_ref()
+                .map(|file| {
+                    std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))
+                })
+                .transpose()
+        };
+        let identity = read(&self.config.cert_file)?.zip(read(&self.config.key_file)?);
+        let client_tls =
+            identity.map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key });
+        Ok(Some(TlsCertificates { client_tls, root_cert: read(&self.config.ca_file)? }))
+    }
+
+    pub fn client(&self, info: ConnectionInfo) -> Result<Client> {
+        Ok(match self.certificates(&info)? {
+            Some(certificates) => Client::build_with_tls(info, certificates)?,
+            None => Client::open(info)?,
+        })
+    }
+
+    /// The server of the URL, or the one that the first Sentinel to answer names.
+    async fn primary(&self) -> Result<ConnectionInfo> {
+        let info = self.settings()?;
+        let (ConnectionAddr::Tcp(name, _) | ConnectionAddr::TcpTls { host: name, .. }) =
+            info.addr()
+        else {
+            return Ok(info);
+        };
+        if self.config.sentinels.is_empty() {
+            return Ok(info);
+        }
+        let ask = async |url: &String| -> Result<(String, u16)> {
+            let client = self.client(url.as_str().into_connection_info()?)?;
+            let mut sentinel =
+                client.get_multiplexed_async_connection_with_config(&timeouts()).await?;
+            let answer: Option<_> = redis::cmd("SENTINEL")
+                .arg("get-master-addr-by-name")
+                .arg(name)
+                .query_async(&mut sentinel)
+                .await?;
+            answer.with_context(|| {
+                format!("Sentinel knows no primary named {name:?}, which is the host in redis.url")
+            })
+        };
+        let questions: Vec<_> =
+            self.config.sentinels.iter().map(|url| Box::pin(ask(url))).collect();
+        let ((host, port), _) = select_ok(questions).await?;
+        Ok(moved_to(&info, host, port))
+    }
+
+    /// Leaves a server that Sentinel no longer names, though it may still take writes.
+    pub async fn follow_sentinel(&self) {
+        if !self.config.sentinels.is_empty()
+            && let Ok(primary) = self.primary().await
+        {
+            self.current.lock().take_if(|current| matches!(current, Connection::Single(_, address) if address != primary.addr()));
+        }
+    }
+
+    /// Every primary, in a stable order.
+    pub async fn primaries(&self) -> Result<Vec<ConnectionInfo>> {
+        let info = self.settings()?;
+        if !self.clustered.load(Relaxed) {
+            return match self.current.lock().clone() {
+                Some(Connection::Single(_, address)) => Ok(vec![info.set_addr(address)]),
+                _ => Err(anyhow!("not connected")),
+            };
+        }
+        let slots: Vec<Vec<Value>> = self.query(redis::cmd("CLUSTER").arg("SLOTS")).await?;
+        let primary = |range: Vec<Value>| {
+            let mut node = range.into_iter().nth(2)?.into_sequence().ok()?.into_iter();
+            Some((
+                redis::from_redis_value(node.next()?).ok()?,
+                redis::from_redis_value(node.next()?).ok()?,
+            ))
+        };
+        let nodes: std::collections::BTreeSet<(String, u16)> =
+            slots.into_iter().filter_map(primary).collect();
+        Ok(nodes.into_iter().map(|(host, port)| moved_to(&info, host, port)).collect())
+    }
+}
+
+fn moved_to(info: &ConnectionInfo, host: String, port: u16) -> ConnectionInfo {
+    info.clone().set_addr(match info.addr().clone() {
+        ConnectionAddr::TcpTls { insecure, tls_params, .. } => {
+            ConnectionAddr::TcpTls { host, port, insecure, tls_params }
+        }
+        _ => ConnectionAddr::Tcp(host, port),
+    })
+}
+
+fn code<T>(outcome: &Result<T>) -> Option<&str> {
+    outcome.as_ref().err()?.downcast_ref::<RedisError>()?.code()
+}
+
+/// Redis's own words where there are some.
+fn plain(error: &RedisError) -> String {
+    match (error.code(), error.detail()) {
+        _ if error.kind() == redis::ErrorKind::AuthenticationFailed => {
+            "the user or the password is wrong".to_owned()
+        }
+        (Some(code), Some(detail)) => {
+            format!("{code} {}", detail.split(" script: ").next().unwrap_or(detail))
+        }
+        _ => error.to_string(),
+    }
+}

@@ -1,0 +1,5 @@
+//! Talking to Redis: the connection, the lease, and pushes.
+
+pub mod lease;
+pub mod link;
+pub mod pushes;

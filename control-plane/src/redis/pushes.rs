@@ -1,0 +1,163 @@
+//! Wakes the readers of keys when Redis says that they changed. Reads decide; without pushes, polling does the same job later.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use parking_lot::Mutex;
+use redis::{
+    ConnectionInfo, ProtocolVersion, PushInfo, PushKind, Value, aio::MultiplexedConnection,
+};
+use tokio::sync::Notify;
+
+use super::link::{Link, timeouts};
+
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd, Eq, Ord)]
+pub enum Mode {
+    #[default]
+    Polling,
+    Keyspace,
+    Tracking,
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Polling => "polling",
+            Self::Keyspace => "keyspace notifications",
+            Self::Tracking => "tracking",
+        }
+    }
+}
+
+/// What a reader waits on.
+#[derive(Default)]
+pub struct Bell {
+    pub rung: Notify,
+    /// The key was written.
+    pub written: AtomicBool,
+    /// Pushes may have been missed.
+    pub doubtful: AtomicBool,
+}
+
+pub struct Pushes {
+    bells: Vec<(String, Arc<Bell>)>,
+    mode: Mutex<Mode>,
+}
+
+impl Pushes {
+    pub fn new(bells: Vec<(String, Arc<Bell>)>) -> Self {
+        Self { bells, mode: Mutex::default() }
+    }
+
+    pub fn mode(&self) -> Mode {
+        *self.mode.lock()
+    }
+
+    pub async fn listen(self: Arc<Self>, link: Arc<Link>) {
+        let mut pause = Duration::ZERO;
+        while !self.bells.is_empty() {
+            tokio::time::sleep(pause).await;
+            let Err(error) = self.listen_until_broken(&link).await;
+            tracing::debug!("no pushes from Redis: {error:#}");
+            let worked = std::mem::take(&mut *self.mode.lock()) != Mode::Polling;
+            pause = (if worked { Duration::ZERO } else { pause * 2 })
+                .clamp(Duration::from_millis(250), Duration::from_secs(30));
+        }
+    }
+
+    async fn listen_until_broken(self: &Arc<Self>, link: &Link) -> Result<Infallible> {
+        let addresses = |nodes: &[ConnectionInfo]| {
+            nodes.iter().map(|node| node.addr().clone()).collect::<Vec<_>>()
+        };
+        let primaries = link.primaries().await?;
+        let (mut connections, mut weakest) = (Vec::new(), Mode::Tracking);
+        for primary in &primaries {
+            let (connection, mode) = self.subscribe(link, primary).await?;
+            connections.push(connection);
+            weakest = weakest.min(mode);
+        }
+        *self.mode.lock() = weakest;
+        self.bells.iter().for_each(|(_, bell)| bell.doubtful.store(true, Relaxed));
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            for connection in &mut connections {
+                redis::cmd("PING").exec_async(connection).await?;
+            }
+            ensure!(
+                addresses(&link.primaries().await?) == addresses(&primaries),
+                "the primaries changed"
+            );
+        }
+    }
+
+    async fn subscribe(
+        self: &Arc<Self>,
+        link: &Link,
+        node: &ConnectionInfo,
+    ) -> Result<(MultiplexedConnection, Mode)> {
+        let settings = node.redis_settings().clone().set_protocol(ProtocolVersion::RESP3);
+        let (db, pushes) = (settings.db(), self.clone());
+        let config = timeouts().set_push_sender(move |push| {
+            pushes.deliver(push);
+            Ok::<_, ()>(())
+        });
+        let client = link.client(node.clone().set_redis_settings(settings))?;
+        let mut connection = client.get_multiplexed_async_connection_with_config(&config).await?;
+
+        let keys = || self.bells.iter().map(|(key, _)| key.as_str());
+        let mut tracking = redis::cmd("CLIENT");
+        tracking.arg("TRACKING").arg("ON").arg("BCAST");
+        // Redis refuses prefixes that overlap.
+        let prefixes =
+            keys().filter(|key| !keys().any(|other| other != *key && key.starts_with(other)));
+        for prefix in prefixes.collect::<std::collections::BTreeSet<_>>() {
+            tracking.arg("PREFIX").arg(prefix);
+        }
+        if tracking.exec_async(&mut connection).await.is_ok() {
+            return Ok((connection, Mode::Tracking));
+        }
+
+        let setting: HashMap<String, String> = redis::cmd("CONFIG")
+            .arg("GET")
+            .arg("notify-keyspace-events")
+            .query_async(&mut connection)
+            .await?;
+        let usable = |flags: &String| {
+            flags.contains('K')
+                && (flags.contains('A') || "g$s".chars().all(|class| flags.contains(class)))
+        };
+        ensure!(setting.values().any(usable), "keyspace notifications are off");
+        for channel in keys().map(|key| format!("__keyspace@{db}__:{key}")).collect::<Vec<_>>() {
+            connection.subscribe(channel).await?;
+        }
+        Ok((connection, Mode::Keyspace))
+    }
+
+    fn deliver(&self, push: PushInfo) {
+        let ring = |name: &[u8]| {
+            for (_, bell) in self.bells.iter().filter(|(key, _)| key.as_bytes() == name) {
+                bell.written.store(true, Relaxed);
+                bell.rung.notify_one();
+            }
+        };
+        match (push.kind, push.data.first()) {
+            (PushKind::Invalidate, Some(Value::Array(keys))) => keys.iter().for_each(|key| {
+                if let Value::BulkString(key) = key {
+                    ring(key);
+                }
+            }),
+            (PushKind::Message, Some(Value::BulkString(channel))) => {
+                channel.splitn(2, |&byte| byte == b':').skip(1).for_each(ring)
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,298 @@
+//! Follows one set: probes it, scans it when it changes, and records what was added, removed or lost.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use sidegate_shared::{table::Table, target_map::join};
+use tokio::{sync::mpsc, task::block_in_place};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    Findings, Release, SetNote,
+    removals::Removals,
+    scan::{Budget, Scan},
+};
+use crate::{
+    Plane,
+    config::SetConfig,
+    ledger::{List, Record, Source, Topic},
+    redis::{
+        link::Link,
+        pushes::{Bell, Mode, Pushes},
+    },
+};
+
+const PROBE_EVERY: Duration = Duration::from_millis(100);
+/// A stream of pushes does not make probes more frequent than this.
+const PROBE_GAP: Duration = Duration::from_millis(10);
+
+pub struct Watcher {
+    plane: Arc<Plane>,
+    link: Arc<Link>,
+    set: SetConfig,
+    marker_key: String,
+    pushes: Arc<Pushes>,
+    bell: Arc<Bell>,
+    budget: Arc<Budget>,
+    pub findings: Arc<Mutex<Findings>>,
+    note: SetNote,
+    removals: Removals,
+    origin: Instant,
+    /// When the last scan ended, and what it cost.
+    last_scan: (Instant, Duration),
+}
+
+impl Watcher {
+    pub fn new(
+        plane: Arc<Plane>,
+        link: Arc<Link>,
+        set: SetConfig,
+        pushes: Arc<Pushes>,
+        bell: Arc<Bell>,
+        budget: Arc<Budget>,
+    ) -> Self {
+        let note = SetNote::stored(&plane.engine.view().notes, &set.key).unwrap_or_default();
+        let origin = Instant::now();
+        Self {
+            marker_key: link.marker_key(&set.key),
+            removals: Removals::new(set.tag_key.is_some(), note.tag),
+            findings: Arc::default(),
+            last_scan: (origin, Duration::ZERO),
+            plane,
+            link,
+            set,
+            pushes,
+            bell,
+            budget,
+            note,
+            origin,
+        }
+    }
+
+    pub async fn run(mut self, mut releases: mpsc::Receiver<Release>) {
+        let mut release = None;
+        loop {
+            let outcome = self.round(&mut release).await;
+            let error = outcome.err().map(|error| format!("{error:#}"));
+            if let Some(error) = &error {
+                // What was not seen may have been anything.
+                self.removals.disturbed(self.now());
+                if self.findings.lock().error.as_ref() != Some(error) {
+                    tracing::warn!(
+                        "cannot read the set {:?}, so its last members stay banned: {error}",
+                        self.set.key
+                    );
+                }
+            }
+            self.findings.lock().error = error;
+            tokio::time::sleep(PROBE_GAP).await;
+            tokio::select! {
+                () = tokio::time::sleep(PROBE_EVERY - PROBE_GAP) => {}
+                () = self.bell.rung.notified() => {}
+                Some(order) = releases.recv(), if release.is_none() => release = Some(order),
+            }
+        }
+    }
+
+    fn now(&self) -> u64 {
+        self.origin.elapsed().as_millis() as u64
+    }
+
+    fn known(&self) -> List {
+        self.plane.engine.view().lists.get(&self.source()).cloned().unwrap_or_default()
+    }
+
+    fn source(&self) -> Source {
+        Source::Set(self.set.key.clone())
+    }
+
+    async fn round(&mut self, release: &mut Option<Release>) -> Result<()> {
+        release.take_if(|order| order.done.is_closed());
+        self.probe().await?;
+        if let Some(order) = release.take() {
+            self.scan().await?;
+            self.scan().await?;
+            let lifted = self.removals.take(|_, absence| absence.confirmed);
+            self.note.hold = None;
+            self.record(&lifted, true, Some(&order)).await;
+            let _ = order.done.send(lifted.len());
+            return Ok(());
+        }
+        if self.wants_scan() {
+            self.scan().await?;
+        }
+        self.settle().await;
+        Ok(())
+    }
+
+    /// Three cheap reads, which notice most changes and any loss of data.
+    async fn probe(&mut self) -> Result<()> {
+        let written = self.bell.written.swap(false, Relaxed);
+        let mut tag: Option<Vec<u8>> = None;
+        if let Some(key) = &self.set.tag_key {
+            tag = self
+                .link
+                .query(redis::cmd("GET").arg(key))
+                .await
+                .with_context(|| format!("its tag key {key:?}"))?;
+        }
+        let count: usize = self.link.query(redis::cmd("SCARD").arg(&self.set.key)).await?;
+        // Read last, so that a loss that emptied the set shows here as well.
+        let marker: Option<u64> = match self.note.marker {
+            0 => None,
+            _ => self.link.query(redis::cmd("GET").arg(&self.marker_key)).await?,
+        };
+
+        let tag_vanished = tag.is_none() && self.removals.tag.is_some();
+        let emptied = count == 0
+            && (tag_vanished
+                || (self.note.marker == 0 && tag.is_none() && self.note.hold.is_none()));
+        let rewound = marker.unwrap_or(0) < self.note.marker;
+        self.findings.lock().tag_is_text =
+            tag.as_ref().is_some_and(|tag| !tag.iter().all(u8::is_ascii_digit));
+        self.removals.probed(self.now(), tag.as_deref().map(xxh3_64), count, written || rewound);
+        if emptied || rewound {
+            let known = self.known().live_count(0);
+            if known > 0 {
+                tracing::warn!(
+                    "Redis lost data of the set {:?}: it is on hold, and only additions apply",
+                    self.set.key
+                );
+                let lost = if marker.is_none() || count == 0 { known } else { 0 };
+                self.note.hold = self.note.hold.max(Some(lost));
+            }
+            if known > 0 || rewound {
+                self.mark().await;
+                self.record(&Table::default(), false, None).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Raises the marker. It is written after the members that it vouches for, so it cannot outlive them.
+    async fn mark(&mut self) {
+        let next = self.note.marker + 1;
+        let outcome =
+            self.link.query::<()>(redis::cmd("SET").arg(&self.marker_key).arg(next)).await;
+        let summary = format!(
+            "the set {:?} has no marker, so it goes on hold whenever it is empty",
+            self.set.key
+        );
+        let written = self.plane.problems.track(
+            &format!("redis marker of {}", self.set.key),
+            &summary,
+            outcome,
+        );
+        self.note.marker = written.map_or(0, |()| next);
+    }
+
+    fn wants_scan(&self) -> bool {
+        let (ended, cost) = self.last_scan;
+        if self.removals.still_scans == 0 {
+            // Scans that can wait leave this credit unused, so a change after a quiet spell is read at once.
+            return self.budget.allows(cost);
+        }
+        let unconfirmed = self.removals.still_scans < 2 && !self.removals.missing.is_empty();
+        let least_gap =
+            Duration::from_secs(if self.pushes.mode() == Mode::Polling { 1 } else { 60 });
+        let routine = ended.elapsed() >= least_gap.max(cost * 20);
+        (unconfirmed || routine || self.bell.doubtful.load(Relaxed))
+            && self.budget.allows(Duration::ZERO)
+    }
+
+    async fn scan(&mut self) -> Result<()> {
+        self.bell.doubtful.store(false, Relaxed);
+        let first_read = SetNote::stored(&self.plane.engine.view().notes, &self.set.key).is_none();
+        let mut scan = Scan::start(self.link.clone(), self.set.key.clone(), self.now());
+        let (mut known, mut probed, mut recorded) = (self.known(), Instant::now(), None::<Instant>);
+        loop {
+            let done = scan.step(&known, &self.budget).await?;
+            // A lone addition applies at once, and a flood of them a few times a second.
+            let due = !first_read
+                && recorded.is_none_or(|recorded| recorded.elapsed() >= PROBE_EVERY * 2);
+            if (scan.additions.inserted() > 0 && (done || due)) || (done && self.note.marker == 0) {
+                let additions = block_in_place(|| std::mem::take(&mut scan.additions).into_table());
+                self.mark().await;
+                self.record(&additions, false, None).await;
+                (known, recorded) = (self.known(), Some(Instant::now()));
+            }
+            if done || probed.elapsed() >= PROBE_EVERY {
+                self.probe().await?;
+                probed = Instant::now();
+            }
+            if done {
+                break;
+            }
+        }
+        let (started, added, now) = (scan.started_ms, scan.added, self.now());
+        self.last_scan = (Instant::now(), scan.cost);
+        block_in_place(|| {
+            let (seen, oddities) = scan.finish();
+            let pairs = join(known.live_targets(0).map(|target| (target, ())), seen.iter());
+            self.removals.scanned(
+                started,
+                now,
+                pairs.filter(|(_, _, seen)| seen.is_none()).map(|(target, ..)| target),
+                added,
+            );
+            let mut findings = self.findings.lock();
+            (findings.missing, findings.oddities) =
+                (self.removals.missing.clone(), Arc::new(oddities));
+        });
+        Ok(())
+    }
+
+    /// Applies the removals that are due, and ends a hold once the owner has written the set again.
+    async fn settle(&mut self) {
+        let (now, removals) = (self.now(), &mut self.removals);
+        if let Some(lost) = self.note.hold {
+            // Half of what was lost must be back, since an owner that only adds one more member has rewritten nothing.
+            let lost = lost.max(removals.missing.len());
+            let rewritten = removals.still_scans > 0
+                && removals.missing.len() * 2 <= lost
+                && removals.missing.values().all(|absence| removals.is_due(absence, now));
+            self.note.hold = (!rewritten).then_some(lost);
+        }
+        let due = match self.note.hold {
+            None => removals.take(|removals, absence| removals.is_due(absence, now)),
+            Some(_) => Table::default(),
+        };
+        if removals.missing.is_empty() && removals.still_scans > 0 {
+            self.note.tag = removals.tag;
+        }
+        // Until the first scan there is no note, and the set counts as unread.
+        if SetNote::stored(&self.plane.engine.view().notes, &self.set.key).is_some() {
+            self.record(&due, true, None).await;
+        }
+    }
+
+    /// Stores changed members and the note together, if either is new.
+    async fn record(&self, targets: &Table<()>, removed: bool, order: Option<&Release>) {
+        let stored = SetNote::stored(&self.plane.engine.view().notes, &self.set.key);
+        if targets.is_empty() && stored.as_ref() == Some(&self.note) && order.is_none() {
+            return;
+        }
+        let mut turn = self.plane.engine.turn().await;
+        let record = Record { removed, ..Record::plain(turn.stamp) };
+        let list = block_in_place(|| List::of(targets.iter().map(|(target, ())| target), record));
+        turn.change.lists.insert(self.source(), list);
+        turn.change.notes.set(
+            Topic::Set,
+            &self.set.key,
+            turn.stamp,
+            serde_json::to_string(&self.note).ok(),
+        );
+        if let Some(order) = order {
+            turn.audit(&order.author, "ban release", self.set.key.clone(), &order.reason);
+        }
+        turn.observe().await;
+        self.findings.lock().missing = self.removals.missing.clone();
+        if stored.is_none() {
+            self.plane.chores.notify_one();
+        }
+    }
+}
