@@ -1,0 +1,150 @@
+//! A client's socket, with or without TLS, and the view of it that hyper gets.
+
+use std::{
+    io::{self, IoSlice},
+    mem::MaybeUninit,
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf},
+    net::TcpStream,
+};
+use tokio_rustls::server::TlsStream;
+
+use super::Client;
+use crate::upstream::dial::Duplex;
+
+pub enum Socket {
+    Plain(TcpStream),
+    Tls(Box<TlsStream<TcpStream>>),
+}
+
+impl Socket {
+    fn io(&mut self) -> Pin<&mut dyn Duplex> {
+        match self {
+            Self::Plain(socket) => Pin::new(socket),
+            Self::Tls(socket) => Pin::new(&mut **socket),
+        }
+    }
+
+    /// The next bytes; none at the end of input. It holds no buffer while it waits.
+    pub async fn read_some(&mut self) -> Bytes {
+        std::future::poll_fn(|cx| {
+            let mut space = [MaybeUninit::uninit(); 8192];
+            let mut buffer = ReadBuf::uninit(&mut space);
+            self.io().poll_read(cx, &mut buffer).map(|_| Bytes::copy_from_slice(buffer.filled()))
+        })
+        .await
+    }
+
+    /// Closing with input unread would reset the connection, and the client could lose the answer.
+    pub async fn close_after(mut self, last_words: &[u8], linger: Duration) {
+        let closing = async {
+            self.io().write_all(last_words).await?;
+            self.io().shutdown().await?;
+            while !self.read_some().await.is_empty() {}
+            io::Result::Ok(())
+        };
+        let _ = tokio::time::timeout(linger, closing).await;
+    }
+
+    /// Tells a TLS client that nothing was cut off.
+    pub fn close(mut self) {
+        if let Self::Tls(_) = self {
+            let _ = self.io().poll_shutdown(&mut Context::from_waker(std::task::Waker::noop()));
+        }
+    }
+
+    /// Tells the client that something was.
+    pub fn reset(self) {
+        let socket = match &self {
+            Self::Plain(socket) => socket,
+            Self::Tls(socket) => socket.get_ref().0,
+        };
+        let _ = socket2::SockRef::from(socket).set_linger(Some(Duration::ZERO));
+    }
+}
+
+/// Replays bytes that were read ahead, and keeps the client's activity up to date.
+pub struct Watched {
+    pub socket: Socket,
+    pub unread: Bytes,
+    pub client: Rc<Client>,
+}
+
+impl Watched {
+    fn note_write<T>(&self, outcome: Poll<T>) -> Poll<T> {
+        self.client.activity.write_polled(outcome.is_pending());
+        outcome
+    }
+}
+
+impl AsyncRead for Watched {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if !self.unread.is_empty() {
+            let mut unread = std::mem::take(&mut self.unread);
+            buffer.put_slice(&unread.split_to(unread.len().min(buffer.remaining())));
+            self.unread = if unread.is_empty() { Bytes::new() } else { unread };
+            return Poll::Ready(Ok(()));
+        }
+        let before = buffer.filled().len();
+        ready!(self.socket.io().poll_read(cx, buffer))?;
+        if buffer.filled().len() > before {
+            self.client.activity.bytes_read();
+        } else if self.client.activity.withholds_end() {
+            return Poll::Pending;
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Watched {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let outcome = self.socket.io().poll_write(cx, bytes);
+        self.note_write(outcome)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let outcome = self.socket.io().poll_write_vectored(cx, slices);
+        self.note_write(outcome)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        match &mut self.socket {
+            Socket::Tls(socket) if socket.get_ref().1.wants_write() => {
+                let outcome = Pin::new(socket).poll_flush(cx);
+                self.note_write(outcome)
+            }
+            _ => Poll::Ready(Ok(())),
+        }
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        // After HTTP/1 the socket comes back to us, and we know better how to close it.
+        if self.client.activity.mode.get() == super::activity::Mode::Http1 {
+            return Poll::Ready(Ok(()));
+        }
+        self.socket.io().poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,144 @@
+//! The snapshot file: a line that names its format, then the stream's own messages, a snapshot
+//! and the deltas after it. Each is framed by its length (4 bytes) and its XXH3 (8), big-endian.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufWriter, Write},
+    path::Path,
+};
+
+use anyhow::{Context, Result, ensure};
+use bytes::{Buf, BufMut, Bytes};
+use prost::Message;
+use sidegate_proto::{Policy, Seal, Update};
+use sidegate_shared::update::{Assembly, Versioned, sealed, snapshot_chunks};
+use xxhash_rust::xxh3::xxh3_64;
+
+const FORMAT: &[u8] = b"sidegate snapshot 1\n";
+
+#[derive(Clone)]
+pub struct Stored {
+    pub bans: Versioned,
+    pub policy: Policy,
+}
+
+pub fn frame(update: &Update, out: &mut Vec<u8>) {
+    let message = update.encode_to_vec();
+    out.put_u32(message.len() as u32);
+    out.put_u64(xxh3_64(&message));
+    out.put_slice(&message);
+}
+
+/// The last whole state in the file, and what kept it from reading further. A missing file is neither.
+pub fn read(path: &Path) -> (Option<Stored>, Result<()>) {
+    let mut stored = None;
+    let outcome = match fs::read(path) {
+        Ok(bytes) => replay(bytes.into(), &mut stored),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        Err(error) => Err(error.into()),
+    };
+    (stored, outcome.with_context(|| path.display().to_string()))
+}
+
+fn replay(mut bytes: Bytes, stored: &mut Option<Stored>) -> Result<()> {
+    ensure!(bytes.starts_with(FORMAT), "it is not a snapshot in a format that this release reads");
+    bytes.advance(FORMAT.len());
+    let mut assembly = Some(Assembly::default());
+    while !bytes.is_empty() || assembly.is_some() {
+        ensure!(bytes.len() >= 12, "it is cut short");
+        let (length, checksum) = (bytes.get_u32() as usize, bytes.get_u64());
+        ensure!(bytes.len() >= length, "it is cut short");
+        let message = bytes.split_to(length);
+        ensure!(xxh3_64(&message) == checksum, "it is corrupt");
+        let update = Update::decode(message)?;
+        assembly.get_or_insert_default().push(&update.entries)?;
+        if let Some(seal) = update.seal {
+            let bans = assembly
+                .take()
+                .unwrap_or_default()
+                .seal(&seal, stored.as_ref().map(|stored| &stored.bans))?;
+            let policy = seal
+                .policy
+                .or_else(|| Some(stored.as_ref()?.policy.clone()))
+                .context("it has no policy")?;
+            *stored = Some(Stored { bans, policy });
+        }
+    }
+    Ok(())
+}
+
+/// Replaces the file in one step, and returns it open for `append`.
+pub fn rewrite(path: &Path, stored: &Stored) -> io::Result<File> {
+    let draft = path.with_extension("new");
+    let written = write_whole(&draft, stored);
+    if written.is_err() {
+        let _ = fs::remove_file(&draft);
+    }
+    let file = written?;
+    fs::rename(&draft, path)?;
+    path.parent().map(File::open).transpose()?.iter().try_for_each(File::sync_all)?;
+    Ok(file)
+}
+
+fn write_whole(path: &Path, Stored { bans, policy }: &Stored) -> io::Result<File> {
+    let seal = Seal {
+        version: Some(bans.version.clone()),
+        digest: bans.blacklist.digest(),
+        policy: Some(policy.clone()),
+        ..Seal::default()
+    };
+    let (mut file, mut framed) = (BufWriter::new(File::create(path)?), FORMAT.to_vec());
+    for update in sealed(snapshot_chunks(&bans.blacklist), seal) {
+        frame(&update, &mut framed);
+        file.write_all(&framed)?;
+        framed.clear();
+    }
+    let file = file.into_inner()?;
+    file.sync_all()?;
+    Ok(file)
+}
+
+pub fn append(mut file: &File, frames: &[u8]) -> io::Result<()> {
+    file.write_all(frames)?;
+    file.sync_data()
+}
+
+#[cfg(test)]
+mod tests {
+    use sidegate_proto::Version;
+    use sidegate_shared::{
+        blacklist::{Blacklist, Delta},
+        table::Table,
+        target::Target,
+        time::Expiry,
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_file_with_any_byte_changed_or_cut_off_is_reported_and_never_read_as_a_shorter_list() {
+        let mut delta = Delta::default();
+        delta[0] = Table::from_sorted((0..20).map(|n| (Target::V4(n, n), Some(Expiry::NEVER))));
+        let bans = Versioned {
+            version: Version::default(),
+            blacklist: Blacklist::default().apply(&delta),
+        };
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("snapshot");
+        rewrite(&path, &Stored { bans: bans.clone(), policy: Policy::default() }).unwrap();
+        assert_eq!(read(&path).0.unwrap().bans.blacklist.digest(), bans.blacklist.digest());
+
+        let whole = fs::read(&path).unwrap();
+        for at in 0..whole.len() {
+            let mut changed = whole.clone();
+            changed[at] ^= 0x40;
+            for damaged in [changed, whole[..at].to_vec()] {
+                let mut stored = None;
+                assert!(
+                    replay(damaged.into(), &mut stored).is_err() && stored.is_none(),
+                    "byte {at}"
+                );
+            }
+        }
+    }
+}

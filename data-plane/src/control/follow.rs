@@ -1,0 +1,254 @@
+//! Follows the control plane's stream, and finds a control plane again whenever it breaks.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use backon::{BackoffBuilder, ExponentialBuilder};
+use sidegate_proto::{
+    Ack, Goodbye, HEARTBEAT, Hello, Nack, Notice, Report, SILENCE, Update,
+    connect::{ClientTls, Secret, describe},
+    notice, report,
+    stream_client::StreamClient,
+};
+use sidegate_shared::{time::now_ms, update::Assembly};
+use tokio::{sync::mpsc, time::timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
+use tonic::Streaming;
+
+use super::{
+    disk,
+    install::Installer,
+    saver::{MAX_APPENDED, Saver},
+};
+use crate::Sidecar;
+
+/// A frozen control plane still accepts connections, so opening a stream needs a limit of its own.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// How to reach the control planes, and what to tell them.
+pub struct Contact {
+    pub urls: Vec<String>,
+    pub tls: ClientTls,
+    pub token: Secret,
+    pub name: String,
+    /// Empty for the config's only service.
+    pub service: String,
+}
+
+pub struct Follower {
+    pub contact: Contact,
+    pub sidecar: Arc<Sidecar>,
+    pub installer: Arc<Installer>,
+    pub saver: Arc<Saver>,
+    /// Cancelled by the follower once the first update is in force.
+    pub synced: CancellationToken,
+    /// Makes the follower say goodbye and end.
+    pub leave: CancellationToken,
+}
+
+#[derive(Default)]
+struct Progress {
+    heard: bool,
+    sidecars: u32,
+}
+
+/// An update that is arriving, and its messages for the disk, if they are few enough to append.
+struct Arrival {
+    assembly: Result<Assembly>,
+    frames: Option<Vec<u8>>,
+}
+
+impl Default for Arrival {
+    fn default() -> Self {
+        Self { assembly: Ok(Assembly::default()), frames: Some(Vec::new()) }
+    }
+}
+
+impl Follower {
+    pub async fn run(self) {
+        let backoff = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(20))
+            .with_max_delay(Duration::from_millis(500));
+        let backoff = backoff.without_max_times().with_jitter();
+        let (mut delays, mut progress, mut failures) = (backoff.build(), Progress::default(), 0);
+        let (instance, started) = (fastrand::u64(1..), Instant::now());
+        for url in self.contact.urls.iter().cycle() {
+            let last_resort =
+                failures >= self.contact.urls.len() && started.elapsed() > OPEN_TIMEOUT;
+            let opened = Instant::now();
+            let Err(error) = self.follow(url, instance, last_resort, &mut progress).await else {
+                return;
+            };
+            self.sidecar.metrics.connected.store(false, Relaxed);
+            self.sidecar.limiter.split_among(Some(progress.sidecars));
+            failures += 1;
+            if std::mem::take(&mut progress.heard) && opened.elapsed() > HEARTBEAT {
+                (delays, failures) = (backoff.build(), 0);
+            }
+            // One complaint for each round of all the URLs, and none while both planes are starting together.
+            if failures % self.contact.urls.len() == 0 {
+                if started.elapsed() > HEARTBEAT {
+                    self.sidecar
+                        .problems
+                        .set("control plane", Some(format!("no stream from {url}: {error:#}")));
+                }
+                self.leave
+                    .run_until_cancelled(tokio::time::sleep(delays.next().unwrap_or(HEARTBEAT)))
+                    .await;
+            }
+            if self.leave.is_cancelled() {
+                return;
+            }
+        }
+    }
+
+    /// Ends without an error only after a goodbye.
+    async fn follow(
+        &self,
+        url: &str,
+        instance: u64,
+        last_resort: bool,
+        progress: &mut Progress,
+    ) -> Result<()> {
+        let held = self.installer.in_force().await;
+        let hello = Hello {
+            name: self.contact.name.clone(),
+            instance,
+            service: self.contact.service.clone(),
+            held_service: held.as_ref().map(|held| held.policy.service.clone()).unwrap_or_default(),
+            digest: held.as_ref().map_or(0, |held| held.bans.blacklist.digest()),
+            version: held.map(|held| held.bans.version),
+            last_resort,
+        };
+        let (reports, outbox) = mpsc::channel(8);
+        send(&reports, report::Kind::Hello(hello)).await;
+        let opening = async {
+            let endpoint = self.contact.tls.endpoint(url)?.initial_stream_window_size(512 << 10);
+            let channel = endpoint
+                .connect()
+                .await
+                .map_err(|error| anyhow!("{}", anyhow::Error::from(error).root_cause()))?;
+            let mut client = StreamClient::with_interceptor(channel, self.contact.token.bearer()?);
+            client
+                .follow(ReceiverStream::new(outbox))
+                .await
+                .map_err(|status| anyhow!(describe(&status)))
+        };
+        let mut notices = timeout(OPEN_TIMEOUT, opening)
+            .await
+            .map_err(|_| anyhow!("it does not answer"))??
+            .into_inner();
+        tokio::select! {
+            ended = self.receive(url, &mut notices, &reports, progress) => return ended,
+            () = self.acknowledge(&reports) => {}
+            () = self.report_usage(&reports) => {}
+            () = self.leave.cancelled() => {}
+        }
+        send(&reports, report::Kind::Goodbye(Goodbye {})).await;
+        while let Ok(Some(_)) = notices.message().await {}
+        Ok(())
+    }
+
+    async fn receive(
+        &self,
+        url: &str,
+        notices: &mut Streaming<Notice>,
+        reports: &mpsc::Sender<Report>,
+        progress: &mut Progress,
+    ) -> Result<()> {
+        let (sidecar, mut arrival, mut current) = (&self.sidecar, Arrival::default(), false);
+        loop {
+            let notice =
+                timeout(SILENCE, notices.message()).await.map_err(|_| anyhow!("it went silent"))?;
+            let Some(notice) = notice.map_err(|status| anyhow!(describe(&status)))? else {
+                bail!("it closed the stream")
+            };
+            if !std::mem::replace(&mut progress.heard, true) {
+                sidecar.problems.forget("control plane");
+                sidecar.metrics.connected.store(true, Relaxed);
+                sidecar.limiter.split_among(None);
+                tracing::info!("following {url}");
+            }
+            match notice.kind {
+                Some(notice::Kind::Update(update)) => match self.take(&mut arrival, update).await {
+                    Ok(whole) => current |= whole,
+                    Err(error) => {
+                        current = false;
+                        sidecar
+                            .problems
+                            .set("update", Some(format!("an update was refused: {error:#}")));
+                        send(reports, report::Kind::Nack(Nack { reason: format!("{error:#}") }))
+                            .await;
+                    }
+                },
+                Some(notice::Kind::Heartbeat(heartbeat)) => progress.sidecars = heartbeat.sidecars,
+                Some(notice::Kind::Debts(debts)) => sidecar.limiter.settle(&debts),
+                None => {}
+            }
+            if current {
+                sidecar.metrics.confirmed_ms.store(now_ms(), Relaxed);
+            }
+        }
+    }
+
+    /// Takes one chunk. With the last one it applies the update, swaps, and starts saving.
+    async fn take(&self, arrival: &mut Arrival, update: Update) -> Result<bool> {
+        if let Ok(assembly) = &mut arrival.assembly
+            && let Err(error) = assembly.push(&update.entries)
+        {
+            arrival.assembly = Err(error.into());
+        }
+        arrival.frames.iter_mut().for_each(|frames| disk::frame(&update, frames));
+        arrival.frames.take_if(|frames| frames.len() > MAX_APPENDED);
+        let Some(seal) = update.seal else { return Ok(false) };
+
+        let (Arrival { assembly, frames }, held) =
+            (std::mem::take(arrival), self.installer.in_force().await);
+        let (assembly, policy) = (assembly?, seal.policy.clone());
+        let frames = frames.filter(|_| seal.base.is_some());
+        let bans = tokio::task::spawn_blocking(move || {
+            assembly.seal(&seal, held.as_ref().map(|held| &held.bans))
+        })
+        .await;
+        let offered = policy.is_some();
+        let (stored, policy_error) =
+            self.installer.install(bans.context("applying it failed")??, policy).await?;
+        // A policy that was refused must not reach the disk.
+        let frames = frames.filter(|_| !offered || policy_error.is_empty());
+        self.saver.save(stored, policy_error, frames);
+        self.sidecar.problems.set("update", None);
+        self.sidecar.problems.set("stored snapshot", None);
+        self.synced.cancel();
+        Ok(true)
+    }
+
+    async fn acknowledge(&self, reports: &mpsc::Sender<Report>) {
+        let mut saved = self.saver.saved.subscribe();
+        loop {
+            let (version, policy_error) = saved.borrow_and_update().clone();
+            let ack = Ack {
+                version,
+                policy_error,
+                problems: self.sidecar.problems(),
+                upstreams: self.sidecar.upstream_states(),
+            };
+            send(reports, report::Kind::Ack(ack)).await;
+            let _ = timeout(HEARTBEAT, saved.changed()).await;
+        }
+    }
+
+    async fn report_usage(&self, reports: &mpsc::Sender<Report>) {
+        loop {
+            send(reports, report::Kind::Usage(self.sidecar.limiter.unreported.next().await)).await;
+        }
+    }
+}
+
+/// A stream that has closed shows on its receiving side.
+async fn send(reports: &mpsc::Sender<Report>, kind: report::Kind) {
+    let _ = reports.send(Report { kind: Some(kind) }).await;
+}

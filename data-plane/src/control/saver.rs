@@ -1,0 +1,116 @@
+//! Writes what is in force to disk, and only then lets it be acknowledged. A slow disk delays the ack, never the ban.
+
+use std::{fs::File, path::PathBuf, sync::Arc};
+
+use parking_lot::Mutex;
+use sidegate_proto::Version;
+use sidegate_shared::problems::Problems;
+use tokio::sync::{Notify, watch};
+
+use super::disk::{self, Stored};
+
+/// Past this many bytes of deltas, the file is written anew.
+pub const MAX_APPENDED: usize = 512 << 10;
+
+/// A version, and why its policy is not in force, if it is not.
+pub type Applied = (Option<Version>, String);
+
+pub struct Saver {
+    pub path: PathBuf,
+    pending: Mutex<Option<Pending>>,
+    wake: Notify,
+    folder: Mutex<Folder>,
+    pub saved: watch::Sender<Applied>,
+}
+
+struct Pending {
+    stored: Stored,
+    policy_error: String,
+    /// The deltas that lead from the file to `stored`, unless it has to be written whole.
+    frames: Option<Vec<u8>>,
+}
+
+#[derive(Default)]
+struct Folder {
+    /// `None` while the folder belongs to the process that this one takes over from, or hands over to.
+    lock: Option<File>,
+    /// The file and the bytes appended to it, when it is known to be whole and up to date.
+    file: Option<(File, usize)>,
+}
+
+impl Saver {
+    pub fn new(path: PathBuf) -> Self {
+        Self {
+            path,
+            pending: Mutex::default(),
+            wake: Notify::new(),
+            folder: Mutex::default(),
+            saved: watch::Sender::default(),
+        }
+    }
+
+    /// Waits for a write that is under way.
+    pub fn set_lock(&self, lock: Option<File>) {
+        *self.folder.lock() = Folder { lock, file: None };
+        self.wake.notify_one();
+    }
+
+    pub fn save(&self, stored: Stored, policy_error: String, frames: Option<Vec<u8>>) {
+        let mut pending = self.pending.lock();
+        let frames = match pending.take() {
+            Some(earlier) => earlier.frames.zip(frames).map(|(mut earlier, later)| {
+                earlier.extend(later);
+                earlier
+            }),
+            None => frames,
+        };
+        *pending = Some(Pending {
+            stored,
+            policy_error,
+            frames: frames.filter(|frames| frames.len() <= MAX_APPENDED),
+        });
+        self.wake.notify_one();
+    }
+
+    pub async fn run(self: Arc<Self>, problems: Arc<Problems>) {
+        // What could not be written, to try again when the disk has room or the folder is ours.
+        let mut owed = None;
+        loop {
+            match owed {
+                Some(_) => drop(
+                    tokio::time::timeout(std::time::Duration::from_secs(5), self.wake.notified())
+                        .await,
+                ),
+                None => self.wake.notified().await,
+            }
+            let Some(pending) = self.pending.lock().take().or(owed.take()) else { continue };
+            let applied = (Some(pending.stored.bans.version.clone()), pending.policy_error.clone());
+            let (saver, problems) = (self.clone(), problems.clone());
+            owed = tokio::task::spawn_blocking(move || {
+                (!saver.write(&pending, &problems)).then_some(pending)
+            })
+            .await
+            .unwrap_or_default();
+            self.saved.send_replace(applied);
+        }
+    }
+
+    fn write(&self, pending: &Pending, problems: &Problems) -> bool {
+        let mut folder = self.folder.lock();
+        if folder.lock.is_none() {
+            return false;
+        }
+        let written = match (folder.file.take(), &pending.frames) {
+            (Some((file, appended)), Some(frames)) if appended + frames.len() <= MAX_APPENDED => {
+                disk::append(&file, frames).map(|()| (file, appended + frames.len()))
+            }
+            _ => disk::rewrite(&self.path, &pending.stored).map(|file| (file, 0)),
+        };
+        let summary = format!(
+            "cannot write {}, so a restart without the control plane would miss recent bans",
+            self.path.display()
+        );
+        folder.file = problems.track("disk", &summary, written);
+        folder.file.is_some()
+    }
+}

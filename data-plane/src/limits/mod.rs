@@ -1,0 +1,218 @@
+//! Rate limits. The buckets live here, outside the snapshot, so counts survive every swap.
+
+mod table;
+mod usage;
+
+use std::{
+    hash::{Hash, Hasher},
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use http::{HeaderMap, StatusCode};
+use prometheus_client::metrics::counter::Counter;
+use sidegate_proto::Debts;
+use sidegate_shared::{
+    path::{Ambiguous, CanonicalPath},
+    policy::{KeyPart, Limit, Scope},
+    target::Target,
+};
+use siphasher::sip::SipHasher13;
+use smallvec::SmallVec;
+use xxhash_rust::xxh3::xxh3_64;
+
+pub use self::usage::Unreported;
+use self::{
+    table::{Buckets, Taken, Terms},
+    usage::REPORT_EVERY,
+};
+use crate::{
+    metrics::{Bound, Metrics},
+    request::refusal::Answer,
+};
+
+/// A limit, made ready for requests.
+pub struct Rule {
+    limit: Limit,
+    pub name: Arc<str>,
+    pub answer: Answer,
+    /// The same on every sidecar of the service, and unknown to clients, who could otherwise aim at one slot.
+    hasher: SipHasher13,
+    exceeded: Counter,
+}
+
+impl Rule {
+    pub fn new(limit: &Limit, service: &str, store: &str, metrics: &Metrics) -> Self {
+        Self {
+            name: limit.name.as_str().into(),
+            answer: Answer::configured(&limit.refusal, StatusCode::TOO_MANY_REQUESTS),
+            hasher: SipHasher13::new_with_keys(
+                xxh3_64(store.as_bytes()),
+                xxh3_64(format!("{service} {}", limit.name).as_bytes()),
+            ),
+            exceeded: metrics.limit_exceeded(&limit.name),
+            limit: limit.clone(),
+        }
+    }
+
+    fn applies(&self, path: &CanonicalPath<'_>) -> Result<bool, Ambiguous> {
+        let prefixes = &self.limit.paths;
+        if prefixes.is_empty() {
+            Ok(true)
+        } else {
+            path.select(|path| prefixes.iter().any(|prefix| prefix.matches_any_case(path)))
+        }
+    }
+
+    fn key(&self, visit: &Visit<'_>) -> u64 {
+        let mut hasher = self.hasher;
+        for part in &self.limit.key {
+            match part {
+                KeyPart::Path => {
+                    visit
+                        .path
+                        .as_bytes()
+                        .iter()
+                        .for_each(|byte| hasher.write_u8(byte.to_ascii_lowercase()));
+                    hasher.write_usize(visit.path.as_bytes().len());
+                }
+                KeyPart::Header(name)
+                    if let Some(value) =
+                        visit.headers.get(name).filter(|value| !value.is_empty()) =>
+                {
+                    (value.as_bytes(), 0u8).hash(&mut hasher);
+                }
+                KeyPart::Ip | KeyPart::Header(_) => match Target::client(visit.client) {
+                    Target::V4(address, _) => (address, 4u8).hash(&mut hasher),
+                    Target::V6(network, _) => (network, 6u8).hash(&mut hasher),
+                },
+            }
+        }
+        hasher.finish()
+    }
+}
+
+/// What limits know of a request.
+pub struct Visit<'a> {
+    pub client: IpAddr,
+    /// False for what is probably a load balancer.
+    pub bannable: bool,
+    pub path: &'a CanonicalPath<'a>,
+    pub headers: &'a HeaderMap,
+    pub time: Instant,
+}
+
+pub enum Outcome<'a> {
+    Within,
+    WouldExceed(&'a Rule),
+    Exceeded(&'a Rule, Duration),
+}
+
+pub struct Limiter {
+    buckets: Buckets,
+    origin: Instant,
+    /// 0 while the control plane keeps the fleet's count; otherwise the number of sidecars that split a fleet-wide limit.
+    split_among: AtomicU32,
+    pub unreported: Unreported,
+}
+
+impl Limiter {
+    pub fn new(keys: usize) -> Self {
+        Self {
+            buckets: Buckets::new(keys),
+            origin: Instant::now(),
+            split_among: AtomicU32::new(1),
+            unreported: Unreported::default(),
+        }
+    }
+
+    fn nanos(&self, time: Instant) -> u64 {
+        time.saturating_duration_since(self.origin).as_nanos() as u64
+    }
+
+    /// Counts a request against every limit that applies, or against none if one refuses it.
+    pub fn admit<'a>(
+        &self,
+        rules: &'a [Rule],
+        visit: &Visit<'_>,
+        metrics: &Metrics,
+    ) -> Result<Outcome<'a>, Ambiguous> {
+        let mut applying = SmallVec::<[(&Rule, u64, u64); 4]>::new();
+        for rule in rules {
+            if rule.applies(visit.path)? {
+                applying.push((rule, rule.key(visit), 0));
+            }
+        }
+        let (now, split_among) = (self.nanos(visit.time), self.split_among.load(Relaxed));
+        let mut outcome = Outcome::Within;
+        for (rule, key, charged) in &mut applying {
+            let interval = rule.limit.rate.interval_nanos;
+            let cost = interval.saturating_mul(if rule.limit.scope == Scope::Fleet {
+                split_among.max(1).into()
+            } else {
+                1
+            });
+            let terms = Terms {
+                cost,
+                credit: interval.saturating_mul(rule.limit.burst().into()).max(cost),
+            };
+            match self.buckets.take(*key, terms, now) {
+                Taken::NotFor { nanos } => {
+                    rule.exceeded.inc();
+                    if !rule.limit.dry_run {
+                        outcome = Outcome::Exceeded(rule, Duration::from_nanos(nanos));
+                        break;
+                    }
+                    outcome = Outcome::WouldExceed(rule);
+                }
+                Taken::ByEvicting => {
+                    metrics.bound_reached(Bound::LimitKeys);
+                    *charged = cost;
+                }
+                Taken::Yes => *charged = cost,
+            }
+        }
+
+        let mut room = true;
+        for &(rule, key, charged) in applying.iter().filter(|&&(.., charged)| charged > 0) {
+            if let Outcome::Exceeded(..) = outcome {
+                self.buckets.adjust(key, |paid_off_at| paid_off_at.saturating_sub(charged));
+            } else if rule.limit.scope == Scope::Fleet && split_among == 0 {
+                room &= self.unreported.spend(key, charged);
+            }
+        }
+        if let Outcome::Exceeded(rule, _) = outcome
+            && rule.limit.ban.is_some()
+            && visit.bannable
+            && split_among == 0
+        {
+            room &= self.unreported.offend(&rule.name, Target::client(visit.client));
+        }
+        if !room {
+            metrics.bound_reached(Bound::UsageReport);
+        }
+        Ok(outcome)
+    }
+
+    /// `None` while connected to the control plane.
+    pub fn split_among(&self, sidecars: Option<u32>) {
+        self.split_among.store(sidecars.map_or(0, |sidecars| sidecars.max(1)), Relaxed);
+        self.unreported.take();
+    }
+
+    /// Takes on what the whole fleet has admitted.
+    pub fn settle(&self, debts: &Debts) {
+        let now = self.nanos(Instant::now());
+        for debt in &debts.debts {
+            // The control plane counts from when the report came, which is later than the requests did.
+            let fleet = (now + self.unreported.spent_on(debt.key)).saturating_add(debt.nanos);
+            self.buckets.adjust(debt.key, |own| {
+                own.max(fleet.saturating_sub(2 * REPORT_EVERY.as_nanos() as u64))
+            });
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! The sidecar's Prometheus metrics. What every request counts is kept per worker, and added up when it is scraped.
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use http::StatusCode;
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, NoLabelSet, text::encode},
+    metrics::{
+        MetricType,
+        counter::Counter,
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+    },
+    registry::Registry,
+};
+use sidegate_shared::{blacklist::Layer, time::now_ms};
+
+use crate::Sidecar;
+
+#[derive(Clone, Copy)]
+pub enum Decision {
+    Forwarded,
+    WouldRefuse,
+    Banned,
+    Limited,
+    Invalid,
+    NotReady,
+    Failed,
+}
+
+const DECISIONS: [&str; 7] =
+    ["forwarded", "would_refuse", "banned", "limited", "invalid", "not_ready", "failed"];
+
+impl Decision {
+    pub fn name(self) -> &'static str {
+        DECISIONS[self as usize]
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Bound {
+    HeaderSize,
+    HeaderTimeout,
+    ClientTimeout,
+    BodySize,
+    Http2Resets,
+    Connections,
+    ConnectionsPerAddress,
+    FileDescriptors,
+    LimitKeys,
+    UsageReport,
+    AccessLog,
+}
+
+const BOUNDS: [&str; 11] = [
+    "header_size",
+    "header_timeout",
+    "client_timeout",
+    "body_size",
+    "http2_resets",
+    "connections",
+    "connections_per_address",
+    "file_descriptors",
+    "limit_keys",
+    "usage_report",
+    "access_log",
+];
+
+const CLASSES: [&str; 5] = ["1xx", "2xx", "3xx", "4xx", "5xx"];
+const LATENCY_MICROS: [u64; 12] = [
+    500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 1_000_000, 5_000_000,
+    30_000_000,
+];
+
+/// Written by one worker only, so adding needs no locked instruction.
+#[derive(Debug, Default)]
+#[repr(align(64))]
+pub struct Counts {
+    decisions: [AtomicU64; DECISIONS.len()],
+    classes: [AtomicU64; CLASSES.len()],
+    latencies: [AtomicU64; LATENCY_MICROS.len() + 1],
+    latency_micros: AtomicU64,
+}
+
+fn add(count: &AtomicU64, amount: u64) {
+    count.store(count.load(Relaxed).wrapping_add(amount), Relaxed);
+}
+
+impl Counts {
+    pub fn decided(&self, decision: Decision) {
+        add(&self.decisions[decision as usize], 1);
+    }
+
+    pub fn upstream_answered(&self, status: StatusCode, latency: Duration) {
+        let micros = latency.as_micros() as u64;
+        add(&self.classes[usize::from(status.as_u16() / 100).clamp(1, 5) - 1], 1);
+        add(&self.latencies[LATENCY_MICROS.partition_point(|&edge| edge < micros)], 1);
+        add(&self.latency_micros, micros);
+    }
+}
+
+#[derive(Debug)]
+struct Totals(Vec<Arc<Counts>>);
+
+impl Totals {
+    fn sum(&self, count: impl Fn(&Counts) -> &AtomicU64) -> u64 {
+        self.0.iter().map(|counts| count(counts).load(Relaxed)).sum()
+    }
+}
+
+impl Collector for Totals {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let mut counters =
+            |name, help, label, values: &[&str], counts: fn(&Counts) -> &[AtomicU64]| {
+                let mut family =
+                    encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+                values.iter().enumerate().try_for_each(|(index, value)| {
+                    let total = self.sum(|worker| &counts(worker)[index]);
+                    family
+                        .encode_family(&[(label, *value)])?
+                        .encode_counter::<NoLabelSet, _, u64>(&total, None)
+                })
+            };
+        counters("requests", "Requests, by what was decided.", "decision", &DECISIONS, |counts| {
+            &counts.decisions
+        })?;
+        counters(
+            "upstream_responses",
+            "Answers of upstreams, by class of status.",
+            "class",
+            &CLASSES,
+            |counts| &counts.classes,
+        )?;
+
+        let edges = LATENCY_MICROS.iter().map(|&edge| edge as f64 / 1e6).chain([f64::INFINITY]);
+        let buckets: Vec<_> = edges
+            .enumerate()
+            .map(|(index, edge)| (edge, self.sum(|counts| &counts.latencies[index])))
+            .collect();
+        let (seconds, count) = (
+            self.sum(|counts| &counts.latency_micros) as f64 / 1e6,
+            buckets.iter().map(|bucket| bucket.1).sum(),
+        );
+        let help = "From a request's header to the header of the upstream's answer.";
+        encoder
+            .encode_descriptor("upstream_latency_seconds", help, None, MetricType::Histogram)?
+            .encode_histogram::<NoLabelSet>(seconds, count, &buckets, None)
+    }
+}
+
+#[derive(Default)]
+pub struct Metrics {
+    pub workers: Vec<Arc<Counts>>,
+    pub streams_ended: Counter,
+    pub connections_dropped: Counter,
+    pub upstream_failures: Counter,
+    pub connected: AtomicBool,
+    /// When the snapshot was last known to be current.
+    pub confirmed_ms: AtomicU64,
+    bounds: [Counter; BOUNDS.len()],
+    limits: Family<[(&'static str, String); 1], Counter>,
+}
+
+impl Metrics {
+    pub fn new(workers: usize) -> Self {
+        Self { workers: (0..workers).map(|_| Arc::default()).collect(), ..Self::default() }
+    }
+
+    pub fn bound(&self, bound: Bound) -> &Counter {
+        &self.bounds[bound as usize]
+    }
+
+    pub fn bound_reached(&self, bound: Bound) {
+        self.bound(bound).inc();
+    }
+
+    pub fn limit_exceeded(&self, limit: &str) -> Counter {
+        self.limits.get_or_create(&[("limit", limit.to_owned())]).clone()
+    }
+}
+
+pub fn render(sidecar: &Sidecar) -> String {
+    let (metrics, mut registry) = (&sidecar.metrics, Registry::with_prefix("sidegate"));
+    registry.register_collector(Box::new(Totals(metrics.workers.clone())));
+    registry.register(
+        "limit_exceeded",
+        "Requests over each limit, dry runs included",
+        metrics.limits.clone(),
+    );
+    registry.register(
+        "streams_ended",
+        "Requests and tunnels that were open when their client was banned",
+        metrics.streams_ended.clone(),
+    );
+    registry.register(
+        "connections_dropped",
+        "Connections of banned clients that were closed unread",
+        metrics.connections_dropped.clone(),
+    );
+    registry.register(
+        "upstream_failures",
+        "Attempts that an upstream did not answer",
+        metrics.upstream_failures.clone(),
+    );
+    let bounds = Family::<_, Counter>::default();
+    for (name, count) in BOUNDS.into_iter().zip(&metrics.bounds) {
+        bounds.get_or_create(&[("bound", name)]).inc_by(count.get());
+    }
+    registry.register("bound_reached", "Times that a bound was reached", bounds);
+
+    let mut gauge = |name, help, value: u64| registry.register(name, help, ConstGauge::new(value));
+    gauge("ready", "Whether /readyz says yes", sidecar.readiness().is_ok().into());
+    gauge("connections", "Open client connections", sidecar.census.open.load(Relaxed) as u64);
+    gauge(
+        "control_connected",
+        "Whether the stream from the control plane is up",
+        metrics.connected.load(Relaxed).into(),
+    );
+    gauge(
+        "problems",
+        "Faults that `sidegate status` shows for this sidecar",
+        sidecar.problems().len() as u64,
+    );
+    if let Some(snapshot) = sidecar.snapshot.load_full() {
+        gauge("snapshot_epoch", "The epoch of the version in force", snapshot.bans.version.epoch);
+        gauge(
+            "snapshot_sequence",
+            "The sequence of the version in force",
+            snapshot.bans.version.sequence,
+        );
+        let age = now_ms().saturating_sub(metrics.confirmed_ms.load(Relaxed)) / 1000;
+        gauge("snapshot_age_seconds", "Since the snapshot was last known to be current", age);
+        gauge("bans", "Banned targets", snapshot.bans.blacklist.layer(Layer::Ban).len() as u64);
+        let up = Family::<_, Gauge>::default();
+        for server in &snapshot.policy.servers {
+            up.get_or_create(&[("upstream", server.address.replace(['"', '\\', '\n'], "_"))])
+                .set(server.is_up().into());
+        }
+        registry.register("upstream_up", "Whether each upstream address is healthy", up);
+    }
+    let mut text = String::new();
+    // Writing to a string cannot fail.
+    let _ = encode(&mut text, &registry);
+    text
+}

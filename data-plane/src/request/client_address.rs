@@ -1,0 +1,77 @@
+//! Who a request is from. Bans, limits, hashing and logs all use this one address.
+
+use std::net::{IpAddr, SocketAddr};
+
+use http::{HeaderMap, HeaderName};
+use sidegate_shared::policy::Service;
+
+pub static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+
+#[derive(Clone, Copy)]
+pub struct Origin {
+    pub client: IpAddr,
+    pub peer_is_trusted: bool,
+    /// How many entries of `X-Forwarded-For`, from the right, trusted proxies vouch for.
+    pub vouched: usize,
+}
+
+/// The entries of all `X-Forwarded-For` lines, nearest first.
+pub fn hops(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let lines = headers.get_all(&X_FORWARDED_FOR).into_iter().rev();
+    lines.flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
+}
+
+impl Origin {
+    pub fn of_peer(peer: IpAddr) -> Self {
+        Self { client: peer, peer_is_trusted: false, vouched: 0 }
+    }
+
+    /// Walks left for as long as the last address is a trusted proxy's. Junk ends the walk, since anyone may have written what is left of it.
+    pub fn find(peer: IpAddr, headers: &HeaderMap, service: &Service) -> Self {
+        let mut origin = Self { peer_is_trusted: service.trusts(peer), ..Self::of_peer(peer) };
+        if origin.peer_is_trusted {
+            for address in hops(headers).map_while(parse) {
+                (origin.client, origin.vouched) = (address, origin.vouched + 1);
+                if !service.trusts(address) {
+                    break;
+                }
+            }
+        }
+        origin
+    }
+}
+
+fn parse(entry: &[u8]) -> Option<IpAddr> {
+    let text = str::from_utf8(entry).ok()?;
+    let with_port = || text.parse::<SocketAddr>().ok().map(|address| address.ip());
+    let in_brackets = || text.strip_prefix('[')?.strip_suffix(']')?.parse().ok();
+    text.parse()
+        .ok()
+        .or_else(with_port)
+        .or_else(in_brackets)
+        .map(|address: IpAddr| address.to_canonical())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn nothing_that_a_client_writes_changes_its_address(forged in vec("[ -~]{0,20}|127\\.0\\.0\\.1|192\\.0\\.2\\.9", 0..4), own_line: bool) {
+            let service = Service::from_toml("upstreams = ['a:1']\ntrusted_proxies = ['127.0.0.0/24']").unwrap();
+            let mut headers = HeaderMap::new();
+            let (forged, real) = (forged.join(","), "198.51.100.7:5050, 127.0.0.2");
+            for line in if own_line { vec![forged, real.to_owned()] } else { vec![format!("{forged},{real}")] } {
+                headers.append(&X_FORWARDED_FOR, line.parse().unwrap());
+            }
+            let client = |peer: &str| Origin::find(peer.parse().unwrap(), &headers, &service).client.to_string();
+            prop_assert_eq!(client("127.0.0.1"), "198.51.100.7");
+            prop_assert_eq!(client("203.0.113.1"), "203.0.113.1");
+        }
+    }
+}

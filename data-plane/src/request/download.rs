@@ -1,0 +1,122 @@
+//! A response's body on its way to the client. It is read from the upstream only as fast as the client takes it.
+
+use std::{
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+
+use crate::{
+    access_log::Line,
+    connection::Busy,
+    upstream::connections::{Channel, Lease},
+    worker::alarms::Alarm,
+};
+
+type Error = Box<dyn std::error::Error + Send + Sync>;
+
+/// A request's hold on a server.
+pub struct Exchange {
+    pub lease: Lease,
+    pub alarm: Rc<Alarm>,
+}
+
+pub struct Download {
+    pub exchange: Exchange,
+    /// Taken when the body ends.
+    pub channel: Option<Channel>,
+    pub source: Incoming,
+    pub read_timeout: Duration,
+    /// For HTTP/2 clients, whose connection stays lively while one stream is stalled.
+    pub stall_timeout: Option<Duration>,
+    pub waiting: bool,
+}
+
+impl Download {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        let mut source = Pin::new(&mut self.source);
+        let polled = match &mut self.channel {
+            Some(Channel::Http1(connection)) => {
+                connection.poll_with(cx, |cx| source.as_mut().poll_frame(cx))
+            }
+            _ => source.poll_frame(cx).map(Some),
+        };
+        let alarm = &self.exchange.alarm;
+        let Poll::Ready(next) = polled else {
+            if !std::mem::replace(&mut self.waiting, true) {
+                alarm.set(self.read_timeout);
+            }
+            return alarm.poll(cx).map(|()| Some(Err("the upstream went silent".into())));
+        };
+        self.waiting = false;
+        match self.stall_timeout {
+            Some(timeout) => alarm.set_fatal(timeout),
+            None => alarm.clear(),
+        }
+        Poll::Ready(
+            next.map_or(Some(Err("the upstream hung up".into())), |next| {
+                next.map(|frame| Ok(frame?))
+            }),
+        )
+    }
+}
+
+impl Drop for Download {
+    /// The connection is pooled only if it is idle, which it is not in the middle of a body.
+    fn drop(&mut self) {
+        if let Some(Channel::Http1(connection)) = self.channel.take() {
+            self.exchange.lease.give_back(connection);
+        }
+    }
+}
+
+pub enum Content {
+    Own(Bytes),
+    Upstream(Download),
+}
+
+pub struct ResponseBody {
+    pub content: Content,
+    /// Written to the access log when it is dropped.
+    pub line: Option<Box<Line>>,
+    pub _busy: Busy,
+}
+
+impl Body for ResponseBody {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        let next = match &mut self.content {
+            Content::Own(bytes) => {
+                (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes))))
+            }
+            Content::Upstream(download) => std::task::ready!(download.poll_frame(cx)),
+        };
+        if let (Some(line), Some(Ok(frame))) = (&mut self.line, &next) {
+            line.entry.bytes += frame.data_ref().map_or(0, Bytes::len);
+        }
+        Poll::Ready(next)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.content {
+            Content::Own(bytes) => bytes.is_empty(),
+            Content::Upstream(download) => download.source.is_end_stream(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.content {
+            Content::Own(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            Content::Upstream(download) => download.source.size_hint(),
+        }
+    }
+}

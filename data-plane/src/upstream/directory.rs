@@ -1,0 +1,164 @@
+//! Turns a service's upstreams into servers. It resolves names, and keeps each server's health across policies.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use futures_util::future::join_all;
+use sidegate_shared::{
+    policy::{self, Address, Health, Protocol, Service, UpstreamTls},
+    problems::Problems,
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    balance::{Member, Pool},
+    checks,
+    dial::{Dialer, Tls},
+    server::Server,
+};
+
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Addresses by host name. Sorted, so that sidecars agree whatever order DNS gives them in.
+pub type Answers = HashMap<String, BTreeSet<IpAddr>>;
+
+/// Servers with one key share their connections and their health.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Key {
+    upstream: Address,
+    resolved: Option<IpAddr>,
+    tls: UpstreamTls,
+    check: Option<(Health, bool)>,
+}
+
+type Entry = (Arc<Server>, Option<Arc<AbortOnDropHandle<()>>>);
+
+#[derive(Default)]
+pub struct Directory {
+    answers: Answers,
+    servers: HashMap<Key, Entry>,
+}
+
+/// Looks up every name that a service uses. A name with no answer is left out.
+pub async fn resolve(service: &Service, problems: &Problems) -> Answers {
+    let hosts =
+        service.pools().into_iter().flat_map(|pool| pool.upstreams).filter_map(|upstream| {
+            match upstream.address {
+                Address::Tcp { host, .. } if host.parse::<IpAddr>().is_err() => Some(host),
+                _ => None,
+            }
+        });
+    let lookups = hosts.collect::<BTreeSet<_>>().into_iter().map(async |host| {
+        let found =
+            tokio::time::timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host((host.clone(), 0))).await;
+        let found = found.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        let found = problems.track(
+            &format!("dns {host}"),
+            &format!("cannot resolve {host}, so its last addresses stay"),
+            found,
+        )?;
+        Some((host, found.map(|address| address.ip()).collect()))
+    });
+    join_all(lookups).await.into_iter().flatten().collect()
+}
+
+impl Directory {
+    /// Returns whether any name has other addresses now.
+    pub fn learn(&mut self, answers: Answers) -> bool {
+        let changed =
+            answers.iter().any(|(host, addresses)| self.answers.get(host) != Some(addresses));
+        self.answers.extend(answers);
+        changed
+    }
+
+    /// The service's pools, and the servers that they refer to. On an error nothing changes.
+    pub fn pools(
+        &mut self,
+        service: &Service,
+        drained: &[String],
+    ) -> Result<(Vec<Pool>, Vec<Arc<Server>>)> {
+        let (mut pools, mut entries) = (Vec::new(), Vec::<(Key, Entry)>::new());
+        for settings in service.pools() {
+            let policy::Pool { balance, timeouts, protocol, .. } = settings;
+            let mut pool = Pool {
+                primaries: Vec::new(),
+                backups: Vec::new(),
+                balance,
+                timeouts,
+                protocol,
+                turn: AtomicU64::new(0),
+            };
+            for upstream in &settings.upstreams {
+                for resolved in self.addresses(&upstream.address) {
+                    let check =
+                        settings.health.clone().map(|health| (health, protocol == Protocol::Http2));
+                    let key = Key {
+                        upstream: upstream.address.clone(),
+                        resolved,
+                        tls: settings.tls.clone(),
+                        check,
+                    };
+                    let index = entries
+                        .iter()
+                        .position(|(known, _)| *known == key)
+                        .unwrap_or(entries.len());
+                    if index == entries.len() {
+                        let entry =
+                            self.servers.get(&key).cloned().map_or_else(|| start(&key), Ok)?;
+                        entries.push((key, entry));
+                    }
+                    let server = entries[index].1.0.clone();
+                    let is_drained =
+                        drained.contains(&server.upstream) || drained.contains(&server.address);
+                    let tier =
+                        if upstream.backup { &mut pool.backups } else { &mut pool.primaries };
+                    tier.push(Member::new(server, index, upstream.weight.get().into(), is_drained));
+                }
+            }
+            pools.push(pool);
+        }
+        let servers = entries.iter().map(|(_, (server, _))| server.clone()).collect();
+        self.servers = entries.into_iter().collect();
+        Ok((pools, servers))
+    }
+
+    fn addresses(&self, upstream: &Address) -> Vec<Option<IpAddr>> {
+        let Address::Tcp { host, .. } = upstream else { return vec![None] };
+        host.parse()
+            .ok()
+            .into_iter()
+            .chain(self.answers.get(host).into_iter().flatten().copied())
+            .map(Some)
+            .collect()
+    }
+}
+
+fn start(key: &Key) -> Result<Entry> {
+    let upstream = key.upstream.to_string();
+    let (address, host, dialer) = match &key.upstream {
+        Address::Unix(path) => (upstream.clone(), "localhost", Dialer::Unix(path.clone())),
+        Address::Tcp { host, port, tls } => {
+            let socket = SocketAddr::new(key.resolved.context("it has no address")?, *port);
+            let dialer = match tls {
+                true => Dialer::Tls(
+                    socket,
+                    Tls::new(host, &key.tls).with_context(|| format!("upstream {upstream}"))?,
+                ),
+                false => Dialer::Tcp(socket),
+            };
+            let address = Address::Tcp { host: socket.ip().to_string(), port: *port, tls: *tls };
+            (address.to_string(), upstream.trim_start_matches("https://"), dialer)
+        }
+    };
+    let server = Arc::new(Server::new(upstream.clone(), address, host.parse()?, dialer));
+    let check = key
+        .check
+        .clone()
+        .map(|(health, http2)| tokio::spawn(checks::run(server.clone(), health, http2)));
+    Ok((server, check.map(|task| Arc::new(AbortOnDropHandle::new(task)))))
+}
