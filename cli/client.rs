@@ -1,0 +1,121 @@
+//! Finds the active control plane among several, and calls it.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use sidegate_proto::{
+    admin_client::AdminClient,
+    connect::{Bearer, describe},
+};
+use tokio::{task::JoinSet, time::timeout};
+use tonic::{
+    Code, Response, Status,
+    service::interceptor::InterceptedService,
+    transport::{Channel, Endpoint},
+};
+use tonic_health::pb::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+};
+
+use crate::flags::Common;
+
+pub type Admin = AdminClient<InterceptedService<Channel, Bearer>>;
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+/// Long enough for a standby to take over.
+const TAKEOVER: Duration = Duration::from_secs(6);
+
+/// Tries again while no control plane is active. Every call may be repeated without harm.
+pub async fn call<T>(
+    common: &Common,
+    make: impl AsyncFn(Admin) -> Result<Response<T>, Status>,
+) -> Result<T> {
+    let (started, flags) = (Instant::now(), common.admin_flags());
+    let secret = flags.find(common)?;
+    loop {
+        let channel = connect(common).await?;
+        let bearer = secret.bearer().with_context(|| {
+            format!(
+                "no admin token: {}, or give the control plane's --state-dir",
+                flags.how_to_give()
+            )
+        })?;
+        let status = match make(
+            AdminClient::with_interceptor(channel, bearer).max_decoding_message_size(64 << 20),
+        )
+        .await
+        {
+            Ok(response) => return Ok(response.into_inner()),
+            Err(status) => status,
+        };
+        let broke = std::error::Error::source(&status).is_some();
+        match status.code() {
+            code if (code == Code::Unavailable || broke) && started.elapsed() < TAKEOVER => {
+                tokio::time::sleep(Duration::from_millis(100)).await
+            }
+            Code::Unauthenticated => bail!("{}: {}", status.message(), flags.how_to_give()),
+            _ if broke => bail!(
+                "the connection broke, so a change may or may not be stored: {}",
+                describe(&status)
+            ),
+            _ => bail!("{}", status.message()),
+        }
+    }
+}
+
+/// The first control plane that says it is active, or else any that answers.
+async fn connect(common: &Common) -> Result<Channel> {
+    let mut probes = JoinSet::new();
+    for url in common.control.clone() {
+        let endpoint = common.client_tls().endpoint(&url)?;
+        probes.spawn(async move {
+            let outcome = timeout(PROBE_TIMEOUT, probe(endpoint))
+                .await
+                .unwrap_or_else(|_| Err(anyhow!("it does not answer")));
+            outcome.map_err(|error| format!("{url}: {}", error.root_cause()))
+        });
+    }
+    let (mut inactive, mut failures) = (None, Vec::new());
+    // Once one has answered, the others get only a moment more, since one of them may be frozen.
+    while let Ok(Some(probed)) = timeout(
+        if inactive.is_some() { Duration::from_millis(300) } else { PROBE_TIMEOUT * 2 },
+        probes.join_next(),
+    )
+    .await
+    {
+        match probed? {
+            Ok((channel, true)) => return Ok(channel),
+            Ok((channel, false)) => inactive = Some(channel),
+            Err(failure) => failures.push(failure),
+        }
+    }
+    inactive.with_context(|| {
+        format!("cannot reach a control plane ({}); start one with `sidegate up`, or check --control and its TLS flags", failures.join("; "))
+    })
+}
+
+async fn probe(endpoint: Endpoint) -> Result<(Channel, bool)> {
+    let channel = endpoint.connect().await?;
+    let health = HealthClient::new(channel.clone())
+        .check(HealthCheckRequest::default())
+        .await
+        .map_err(|status| anyhow!(describe(&status)))?;
+    Ok((channel, health.into_inner().status() == ServingStatus::Serving))
+}
+
+/// Gathers up to `limit` items of a paged call, and says whether there are more.
+pub async fn pages<T>(
+    limit: usize,
+    page: impl AsyncFn(u32, String) -> Result<(Vec<T>, String)>,
+) -> Result<(Vec<T>, bool)> {
+    let (mut items, mut token) = (Vec::new(), String::new());
+    while items.len() < limit {
+        let (more, next) = page((limit - items.len()).min(1000) as u32, token).await?;
+        items.extend(more);
+        if next.is_empty() {
+            return Ok((items, false));
+        }
+        token = next;
+    }
+    Ok((items, true))
+}
