@@ -1,0 +1,158 @@
+//! The first minutes of a new user, and the config file.
+
+use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+
+use sidegate_harness::{
+    fleet::{Node, Outcome, run, shop, sidegate},
+    http,
+    process::{Process, Signal, free_address},
+    upstream::Upstream,
+    wait::eventually,
+};
+
+use crate::setup::Site;
+
+fn up(folder: &std::path::Path, flags: &[&str]) -> (Process, std::net::SocketAddr) {
+    let (address, mut command) = (free_address(), sidegate());
+    command
+        .args(["up", "--listen", &address.to_string(), "--ops-listen", &free_address().to_string()])
+        .args(flags);
+    command
+        .args(["--control", &format!("http://{}", free_address()), "--state-dir"])
+        .arg(folder.join("my state"));
+    let _ = fs::remove_file(folder.join("log"));
+    let process = Process::spawn(&mut command, &folder.join("log"));
+    eventually("it is up", || {
+        process.log().contains(if flags.is_empty() {
+            "--upstream HOST:PORT"
+        } else {
+            "Sidegate is up"
+        })
+    });
+    (process, address)
+}
+
+#[test]
+fn the_commands_that_up_prints_paste_as_they_are() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut process, _) = up(folder.path(), &[]);
+    let log = process.log();
+    let pasted = log.lines().filter(|line| line.starts_with("  ")).map(|line| {
+        Outcome::of(Command::new("sh").args(["-c", line]).env("no_proxy", "*").current_dir("/"))
+    });
+    let expected = [
+        "Your address is 127.0.0.1",
+        "In force on 1 sidecar",
+        "403 Forbidden",
+        "is refused",
+        "Removed 1 ban",
+        "200 OK",
+    ];
+    let outcomes: Vec<_> = pasted.collect();
+    assert_eq!(outcomes.len(), expected.len());
+    outcomes.into_iter().zip(expected).for_each(|(outcome, words)| drop(outcome.expect(0, words)));
+    assert_eq!(
+        fs::metadata(folder.path().join("my state/admin-token")).unwrap().permissions().mode()
+            & 0o777,
+        0o600
+    );
+    process.signal(Signal::INT);
+    assert!(process.exit_status().success());
+
+    let app = Upstream::named("app");
+    let (_process, address) = up(folder.path(), &["--upstream", &app.address.to_string()]);
+    assert_eq!(http::get(address, "/").text(), "app");
+}
+
+#[test]
+fn a_bad_config_is_refused_with_its_place_and_the_last_good_one_stays() {
+    let site = Site::new("");
+    let check = || Outcome::of(sidegate().arg("check").arg(site.control.path("sidegate.toml")));
+    check().expect(0, "is valid");
+    for (config, message) in [
+        (shop(&[free_address()], "balanse = 1"), "sidegate.toml:4:1: unknown field `balanse`"),
+        (String::new(), "there is no service"),
+    ] {
+        site.control.write_config(&config);
+        site.control.await_status(message);
+        check().expect(1, message);
+        assert_eq!(http::get(site.sidecar.address, "/").text(), "app");
+    }
+
+    let other = Upstream::named("other");
+    fs::write(site.control.path("sidegate.toml"), shop(&[other.address], "")).unwrap();
+    site.control.process.signal(Signal::HUP);
+    eventually("the new upstream is used", || {
+        http::get(site.sidecar.address, "/").text() == "other"
+    });
+    eventually("the problem is gone", || !site.control.ok("status").contains("PROBLEMS"));
+}
+
+#[test]
+fn each_sidecar_gets_its_own_service_and_all_get_the_bans() {
+    let (site, blog) = (Site::new(""), Upstream::named("blog"));
+    site.reconfigure(&format!("[services.blog]\nupstreams = [\"{}\"]", blog.address));
+    let sidecar = Node::sidecar_with(&site.control.url(), &["--service", "blog"]).ready();
+    assert_eq!(
+        [&site.sidecar, &sidecar].map(|sidecar| http::get(sidecar.address, "/").text()),
+        ["app", "blog"]
+    );
+    for flags in [&["--service", "blgo"][..], &[]] {
+        let lost = Node::sidecar_with(&site.control.url(), flags);
+        eventually("it says what to do", || {
+            lost.process.log().contains("give --service one of blog, shop")
+        });
+    }
+
+    site.reconfigure("");
+    site.control.await_status("\"blog\" is not in the config");
+    site.control.run("ban add 127.0.0.9").expect(0, "In force on 2 sidecars");
+    assert_eq!(http::Connection::from("127.0.0.9", sidecar.address).get("/", &[]).status(), 403);
+}
+
+#[test]
+fn the_usual_mistakes_say_what_to_do() {
+    let site = Site::new("");
+    let again = |node: &Node, flags: &[&str]| {
+        Outcome::of(
+            sidegate_harness::process::wrapped(&["timeout", "20"], &node.command).args(flags),
+        )
+    };
+    again(&site.sidecar, &[]).expect(1, "choose another address with --listen");
+    again(
+        &site.sidecar,
+        &["--listen", &free_address().to_string(), "--ops-listen", &free_address().to_string()],
+    )
+    .expect(1, "its own --state-dir");
+    run(&format!("http://{}", free_address()), "status").expect(1, "start one with `sidegate up`");
+    run(&site.control.address.to_string(), "status").expect(1, "must start with http://");
+    site.control.run("why 192.0.2.0/24").expect(1, "ban list NETWORK");
+    site.control.run("ban release deny").expect(1, "is not watched");
+    Outcome::of(sidegate().args(["check", "/nonexistent.toml"]))
+        .expect(1, "cannot read /nonexistent.toml");
+    Outcome::of(sidegate().args(["completions", "bash"])).expect(0, "accept-store");
+}
+
+#[test]
+fn every_config_in_the_docs_is_valid() {
+    let (root, file) =
+        (std::path::Path::new(env!("CARGO_MANIFEST_DIR")), tempfile::NamedTempFile::new().unwrap());
+    let pages = fs::read_dir(root.join("docs"))
+        .unwrap()
+        .map(|page| page.unwrap().path())
+        .chain([root.join("README.md")]);
+    let text: String = pages.map(|page| fs::read_to_string(page).unwrap()).collect();
+    let examples: Vec<_> =
+        text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+    assert!(examples.len() > 5);
+    for example in examples {
+        let service = if example.contains("[services.shop]") {
+            String::new()
+        } else {
+            shop(&[free_address()], "")
+        };
+        fs::write(&file, service + example).unwrap();
+        Outcome::of(sidegate().args(["check", "--redis", "rediss://localhost"]).arg(file.path()))
+            .expect(0, "is valid");
+    }
+}

@@ -1,0 +1,120 @@
+//! Upstreams that fail, recover, or are drained.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::SeqCst},
+};
+
+use sidegate_harness::{
+    fleet::{Node, pair, shop, sidecar},
+    http::get,
+    process::free_address,
+    upstream::Upstream,
+    wait::eventually,
+};
+
+use crate::setup::{meanwhile, steady_client};
+
+/// The upstreams that answer a few requests, in alphabetical order.
+fn answering(sidecar: &Node) -> String {
+    (0..6)
+        .map(|_| get(sidecar.address, "/").text())
+        .collect::<std::collections::BTreeSet<_>>()
+        .into_iter()
+        .collect()
+}
+
+fn checked(name: &'static str) -> (Upstream, Arc<AtomicBool>) {
+    let healthy = Arc::new(AtomicBool::new(true));
+    let flag = healthy.clone();
+    (
+        Upstream::new(move |call| {
+            call.answer(
+                if call.request.target() == "/healthz" && !flag.load(SeqCst) { 500 } else { 200 },
+                name,
+            )
+        }),
+        healthy,
+    )
+}
+
+#[test]
+fn checks_take_upstreams_out_and_back_and_readiness_can_follow_them() {
+    let ((a, a_healthy), (b, b_healthy)) = (checked("a"), checked("b"));
+    let settings = "balance = \"round_robin\"\nready_follows_upstreams = true\nhealth = { path = \"/healthz\", every = \"50ms\" }";
+    let (control, sidecar) = pair(&shop(&[a.address, b.address], settings));
+    a_healthy.store(false, SeqCst);
+    eventually("only b gets requests", || answering(&sidecar) == "b");
+    control.await_status("0 of 1");
+    assert!(sidecar.is_ready());
+
+    b_healthy.store(false, SeqCst);
+    eventually("the sidecar is not ready", || !sidecar.is_ready());
+    assert_eq!(answering(&sidecar), "ab", "when all look down, all are tried");
+    a_healthy.store(true, SeqCst);
+    eventually("only a gets requests", || answering(&sidecar) == "a");
+    assert_eq!(
+        (
+            sidecar.is_ready(),
+            sidecar.metric(&format!("sidegate_upstream_up{{upstream=\"{}\"}}", b.address))
+        ),
+        (true, 0.0)
+    );
+}
+
+#[test]
+fn a_dead_upstream_is_passed_over_for_the_backup_and_comes_back() {
+    let (address, backup) = (free_address(), Upstream::named("backup"));
+    let (_control, sidecar) = pair(&format!(
+        "[services.shop]\nupstreams = [\"{address}\", {{ address = \"{}\", backup = true }}]",
+        backup.address
+    ));
+    assert_eq!(
+        (answering(&sidecar).as_str(), sidecar.metric("sidegate_upstream_failures_total")),
+        ("backup", 1.0)
+    );
+    let _primary = Upstream::named_at("primary", address);
+    eventually("the primary is back", || answering(&sidecar) == "primary");
+}
+
+#[test]
+fn an_upstream_that_keeps_failing_requests_is_ejected() {
+    let (broken, sound) = (Upstream::new(|call| call.hang_up()), Upstream::named("sound"));
+    let (_control, sidecar) =
+        pair(&shop(&[broken.address, sound.address], "balance = \"round_robin\""));
+    assert_eq!([answering(&sidecar), answering(&sidecar), answering(&sidecar)], ["sound"; 3]);
+    assert_eq!(broken.seen().len(), 3);
+}
+
+#[test]
+fn drains_and_policy_changes_hold_across_the_fleet_and_fail_no_request() {
+    let (a, b) = (Upstream::named("a"), Upstream::named("b"));
+    let config =
+        |more: &str| shop(&[a.address, b.address], &format!("balance = \"round_robin\"\n{more}"));
+    let (mut control, first) = pair(&config(""));
+    let second = sidecar(&control);
+    meanwhile(
+        8,
+        || steady_client(first.address, "192.0.2.1", 200),
+        || {
+            for seconds in 5..8 {
+                control.reconfigure(&config(&format!("timeouts = {{ read = \"{seconds}0s\" }}")));
+            }
+            control
+                .run(&format!("upstream drain {} --reason upgrade", a.address))
+                .expect(0, "In force on 2 sidecars");
+            control.run(&format!("upstream drain {}", b.address)).expect(1, "last upstream");
+            control
+                .run("upstream drain 127.0.0.1:1")
+                .expect(1, &format!("there are {}", a.address));
+            control.restart();
+            control.await_status("drained");
+            assert_eq!(
+                [answering(&first), answering(&second), answering(&sidecar(&control))],
+                ["b"; 3]
+            );
+            control.run(&format!("upstream resume {} --timeout 1s", a.address)).expect(3, "2 of 3");
+            assert_eq!(answering(&second), "ab");
+        },
+    );
+}

@@ -1,0 +1,24 @@
+//! End-to-end tests, on the real binary and real servers.
+
+#![expect(clippy::unwrap_used, reason = "a failed step of a test should panic")]
+
+mod admin_api;
+mod balancing;
+mod bans;
+mod bounds;
+mod client_address;
+mod command_line;
+mod differential;
+mod fault_run;
+mod forwarding;
+mod health;
+mod limits;
+mod operation;
+mod protocols;
+mod redis_faults;
+mod redis_topologies;
+mod security;
+mod setup;
+mod standbys;
+mod stream;
+mod watched_sets;

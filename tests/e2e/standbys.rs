@@ -1,0 +1,137 @@
+//! An active control plane and a standby on one Redis.
+
+use sidegate_harness::{
+    fleet::{Node, control, run, shop},
+    grpc::{self, RUNTIME},
+    process::{Signal, free_address},
+    redis::Redis,
+    relay::Relay,
+    upstream::Upstream,
+    wait::{eventually, throughout},
+};
+
+use crate::setup::{TAGGED_SET, meanwhile, redis_at, steady_client};
+
+struct Pair {
+    redis: Redis,
+    /// The first control plane's way to Redis.
+    link: Relay,
+    first: Node,
+    second: Node,
+    sidecar: Node,
+    urls: String,
+    app: Upstream,
+}
+
+impl Pair {
+    fn new() -> Self {
+        let (redis, app) = (Redis::start(), Upstream::named("app"));
+        redis.call("SADD deny:ips 192.0.2.9");
+        let link = Relay::to(redis.address);
+        let config = |url: &str| shop(&[app.address], &(redis_at(url) + TAGGED_SET));
+        let first = control(&config(&format!("redis://{}", link.address)));
+        let second = Node::control(&config(&redis.url()), free_address(), &[]);
+        let urls = format!("{},{}", first.url(), second.url());
+        let sidecar = Node::sidecar_with(&urls, &[]).ready();
+        first.ok("ban add 192.0.2.1 192.0.2.2");
+        eventually("the standby is warm", || second.metric("sidegate_control_bans") == 3.0);
+        Self { redis, link, first, second, sidecar, urls, app }
+    }
+
+    /// The standby takes over after `fault`, and what it changes holds after `recovery`.
+    fn survives(&self, fault: impl FnOnce(), recovery: impl FnOnce()) {
+        meanwhile(
+            1,
+            || steady_client(self.sidecar.address, "192.0.2.9", 403),
+            || {
+                fault();
+                self.second.await_ready();
+                run(&self.urls, "ban add 192.0.2.3 --timeout 30s")
+                    .expect(0, "In force on 1 sidecar");
+                run(&self.urls, "ban remove 192.0.2.2").expect(0, "In force on 1 sidecar");
+                recovery();
+                let statuses = || {
+                    ["192.0.2.1", "192.0.2.2", "192.0.2.3"]
+                        .map(|client| self.sidecar.status_for(client))
+                };
+                throughout(3.0, "the sidecar does not step back", || statuses() == [403, 200, 403]);
+                eventually("the first stands by", || {
+                    self.second.json("status")["control_planes"][1]["url"] == self.first.url()
+                });
+                assert!(!self.first.is_ready());
+            },
+        );
+    }
+}
+
+#[test]
+fn sidecars_move_on_from_a_control_plane_that_is_cut_off_from_redis() {
+    let pair = Pair::new();
+    let cut = || {
+        pair.link.set_silent(true);
+        pair.first.run("ban add 192.0.2.4").expect(1, "Redis");
+    };
+    pair.survives(cut, || pair.link.set_silent(false));
+}
+
+#[test]
+fn sidecars_move_on_from_a_control_plane_that_was_frozen() {
+    let pair = Pair::new();
+    pair.survives(
+        || pair.first.process.signal(Signal::STOP),
+        || pair.first.process.signal(Signal::CONT),
+    );
+}
+
+#[test]
+fn a_standby_takes_over_after_a_clean_stop_and_after_a_crash() {
+    let mut pair = Pair::new();
+    pair.first.stop();
+    assert!(!pair.redis.query::<String>("GET sidegate:{bans}:lease").contains(&pair.first.url()));
+    run(&pair.urls, "ban add 192.0.2.3 --timeout 30s").expect(0, "In force on 1 sidecar");
+    pair.first.restart();
+    pair.second.process.kill();
+    pair.first.await_ready();
+    pair.redis.call("SADD deny:ips 192.0.2.4");
+    eventually("the set is watched again", || pair.sidecar.status_for("192.0.2.4") == 403);
+    assert_eq!(pair.first.ok("ban export").lines().count(), 5);
+    assert_eq!(pair.first.metric("sidegate_control_snapshots_sent_total"), 0.0);
+}
+
+#[test]
+fn a_standby_restores_a_redis_that_died_with_the_active_control_plane() {
+    let mut pair = Pair::new();
+    pair.first.process.kill();
+    pair.redis.restart();
+    pair.second.await_ready();
+    pair.second.run("ban add 192.0.2.3 --timeout 30s").expect(0, "In force on 1 sidecar");
+    assert_eq!(
+        ["192.0.2.1", "192.0.2.9"].map(|client| pair.sidecar.status_for(client)),
+        [403, 403]
+    );
+}
+
+#[test]
+fn any_client_can_use_a_standby_as_if_it_were_active() {
+    let pair = Pair::new();
+    let lone = Node::sidecar_with(&pair.second.url(), &[]).ready();
+    let done = RUNTIME
+        .block_on(pair.second.admin().add_bans(grpc::ban_request("192.0.2.3")))
+        .unwrap()
+        .into_inner();
+    assert_eq!((done.enforcement.unwrap().enforced, lone.status_for("192.0.2.3")), (2, 403));
+    assert!(
+        RUNTIME
+            .block_on(
+                grpc::admin(&pair.second.url(), "wrong").add_bans(grpc::ban_request("192.0.2.4"))
+            )
+            .is_err()
+    );
+
+    assert!(!pair.second.await_status("standby").contains("differs"));
+    pair.second.write_config(&shop(
+        &[pair.app.address],
+        &format!("balance = \"round_robin\"\n{}{TAGGED_SET}", redis_at(&pair.redis.url())),
+    ));
+    pair.first.await_status(&format!("{} has a different config", pair.second.url()));
+}

@@ -1,0 +1,129 @@
+//! Real Redis processes: standalone, behind Sentinel, or a cluster.
+
+use std::{fs, net::SocketAddr, process::Command};
+
+use redis::{Connection, FromRedisValue, RedisResult, Value};
+use tempfile::TempDir;
+
+use crate::{
+    process::{Process, free_address, output},
+    wait::eventually,
+};
+
+pub struct Redis {
+    pub address: SocketAddr,
+    pub process: Process,
+    command: Command,
+    folder: TempDir,
+}
+
+impl Redis {
+    pub fn start() -> Self {
+        Self::with("")
+    }
+
+    /// `settings` are lines of redis.conf, on top of the defaults. Nothing is saved unless a test says SAVE.
+    pub fn with(settings: &str) -> Self {
+        Self::run("redis-server", settings, &[])
+    }
+
+    pub fn run(program: &str, settings: &str, flags: &[&str]) -> Self {
+        let (address, folder) = (free_address(), tempfile::tempdir().unwrap());
+        let file = folder.path().join("redis.conf");
+        let basics = format!(
+            "bind 127.0.0.1\nport {}\ndir {}\nsave \"\"\nrepl-diskless-sync-delay 0",
+            address.port(),
+            folder.path().display()
+        );
+        fs::write(&file, format!("{basics}\n{settings}\n")).unwrap();
+        let mut command = Command::new(program);
+        command.arg(file).args(flags);
+        Self {
+            process: Process::listening(&mut command, &folder.path().join("redis.log"), address),
+            address,
+            command,
+            folder,
+        }
+    }
+
+    pub fn replica(&self) -> Self {
+        let replica = Self::start();
+        replica.follow(self);
+        replica
+    }
+
+    pub fn follow(&self, primary: &Self) {
+        self.call(&format!("REPLICAOF 127.0.0.1 {}", primary.address.port()));
+        eventually("the replica is in step", || {
+            self.query::<String>("INFO replication").contains("master_link_status:up")
+        });
+    }
+
+    /// Watches this server under the name `main`.
+    pub fn sentinel(&self) -> Self {
+        let settings = format!(
+            "sentinel monitor main 127.0.0.1 {} 1\nsentinel down-after-milliseconds main 1000",
+            self.address.port()
+        );
+        Self::run("redis-server", &settings, &["--sentinel"])
+    }
+
+    /// Three primaries.
+    pub fn cluster() -> [Self; 3] {
+        let nodes = [(); 3].map(|()| {
+            Self::with(&format!("cluster-enabled yes\ncluster-port {}", free_address().port()))
+        });
+        let addresses = nodes.iter().map(|node| node.address.to_string());
+        output(
+            Command::new("redis-cli")
+                .args(["--cluster", "create"])
+                .args(addresses)
+                .arg("--cluster-yes"),
+        );
+        eventually("the cluster is up", || {
+            nodes
+                .iter()
+                .all(|node| node.query::<String>("CLUSTER INFO").contains("cluster_state:ok"))
+        });
+        nodes
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://{}", self.address)
+    }
+
+    pub fn restart(&mut self) {
+        self.process.kill();
+        self.process = Process::listening(
+            &mut self.command,
+            &self.folder.path().join("redis.log"),
+            self.address,
+        );
+    }
+
+    pub fn connection(&self) -> Connection {
+        redis::Client::open(self.url()).unwrap().get_connection().unwrap()
+    }
+
+    /// Arguments are separated by spaces.
+    pub fn try_query<T: FromRedisValue>(&self, line: &str) -> RedisResult<T> {
+        redis::Cmd::new().arg(line.split(' ').collect::<Vec<_>>()).query(&mut self.connection())
+    }
+
+    #[track_caller]
+    pub fn query<T: FromRedisValue>(&self, line: &str) -> T {
+        self.try_query(line).unwrap()
+    }
+
+    #[track_caller]
+    pub fn call(&self, line: &str) {
+        self.query::<Value>(line);
+    }
+
+    pub fn add_all(&self, key: &str, members: &[String]) {
+        let mut connection = self.connection();
+        members.chunks(10_000).for_each(|chunk| {
+            redis::cmd("SADD").arg(key).arg(chunk).exec(&mut connection).unwrap()
+        });
+    }
+}
