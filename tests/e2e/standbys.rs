@@ -92,10 +92,11 @@ fn a_standby_takes_over_after_a_clean_stop_and_after_a_crash() {
     pair.first.restart();
     pair.second.process.kill();
     pair.first.await_ready();
+    pair.first.await_status("current");
+    assert_eq!(pair.first.metric("sidegate_control_snapshots_sent_total"), 0.0);
     pair.redis.call("SADD deny:ips 192.0.2.4");
     eventually("the set is watched again", || pair.sidecar.status_for("192.0.2.4") == 403);
     assert_eq!(pair.first.ok("ban export").lines().count(), 5);
-    assert_eq!(pair.first.metric("sidegate_control_snapshots_sent_total"), 0.0);
 }
 
 #[test]

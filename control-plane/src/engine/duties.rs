@@ -109,7 +109,7 @@ impl Rounds<'_> {
         self.plane.watchers.store(None);
         self.plane.problems.forget("activation");
         if self.plane.engine.view().version.is_some() {
-            tracing::warn!("no longer active");
+            tracing::info!("no longer active");
             self.plane.engine.turn().await.state.set_version(None);
         }
     }

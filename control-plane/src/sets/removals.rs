@@ -53,7 +53,9 @@ impl Removals {
     }
 
     pub fn probed(&mut self, now: u64, tag: Option<u64>, count: usize, written: bool) {
-        if tag != self.tag && tag.is_some() {
+        let first_sight = self.count.is_none() && self.tag.is_none();
+        let retagged = tag != self.tag && tag.is_some() && !first_sight;
+        if retagged {
             self.tag_changed = Some(now);
         }
         if written || tag != self.tag || Some(count) != self.count {
@@ -61,6 +63,8 @@ impl Removals {
         }
         if count * 2 < self.peak {
             (self.upheaval, self.peak) = (now, 0);
+            // A set that is emptied after its tag changed is being written again.
+            self.tag_changed.take_if(|_| !retagged);
         }
         (self.tag, self.count, self.peak) = (tag, Some(count), self.peak.max(count));
     }
@@ -191,6 +195,12 @@ mod tests {
                 "{batch_ms} ms batches"
             );
         }
+    }
+
+    #[test]
+    fn a_rewrite_that_starts_right_after_a_tag_was_seen_is_not_announced_by_it() {
+        let members = |now| (0..if now < 1100 { KNOWN } else { 0 }).collect();
+        assert_eq!(removed_at(true, 30_000, |now| (u64::from(now >= 1000), members(now))), []);
     }
 
     #[test]

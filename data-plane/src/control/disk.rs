@@ -98,9 +98,12 @@ fn write_whole(path: &Path, Stored { bans, policy }: &Stored) -> io::Result<File
     Ok(file)
 }
 
+/// What fails is taken back, so the file stays whole and a full disk gets its room again.
 pub fn append(mut file: &File, frames: &[u8]) -> io::Result<()> {
-    file.write_all(frames)?;
-    file.sync_data()
+    let before = file.metadata()?.len();
+    file.write_all(frames)
+        .and_then(|()| file.sync_data())
+        .inspect_err(|_| drop(file.set_len(before)))
 }
 
 #[cfg(test)]

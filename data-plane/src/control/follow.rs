@@ -75,7 +75,7 @@ impl Follower {
             .with_max_delay(Duration::from_millis(500));
         let backoff = backoff.without_max_times().with_jitter();
         let (mut delays, mut progress, mut failures) = (backoff.build(), Progress::default(), 0);
-        let (instance, started) = (fastrand::u64(1..), Instant::now());
+        let (instance, started, mut errors) = (fastrand::u64(1..), Instant::now(), Vec::new());
         for url in self.contact.urls.iter().cycle() {
             let last_resort =
                 failures >= self.contact.urls.len() && started.elapsed() > OPEN_TIMEOUT;
@@ -86,15 +86,18 @@ impl Follower {
             self.sidecar.metrics.connected.store(false, Relaxed);
             self.sidecar.limiter.split_among(Some(progress.sidecars));
             failures += 1;
+            errors.push(format!("{url}: {error:#}"));
             if std::mem::take(&mut progress.heard) && opened.elapsed() > HEARTBEAT {
                 (delays, failures) = (backoff.build(), 0);
             }
             // One complaint for each round of all the URLs, and none while both planes are starting together.
             if failures % self.contact.urls.len() == 0 {
+                let complaint = format!(
+                    "no stream from the control plane ({})",
+                    std::mem::take(&mut errors).join("; ")
+                );
                 if started.elapsed() > HEARTBEAT {
-                    self.sidecar
-                        .problems
-                        .set("control plane", Some(format!("no stream from {url}: {error:#}")));
+                    self.sidecar.problems.set("control plane", Some(complaint));
                 }
                 self.leave
                     .run_until_cancelled(tokio::time::sleep(delays.next().unwrap_or(HEARTBEAT)))

@@ -1,0 +1,28 @@
+-- For wrk: cycles through a file of client addresses, with a browser's headers. Arguments: the file, and a Connection header.
+local requests, turn = {}, 0
+
+function init(arguments)
+  for address in io.lines(arguments[1]) do
+    requests[#requests + 1] = wrk.format("GET", nil, {
+      ["Host"] = "shop.example",
+      ["Connection"] = arguments[2],
+      ["User-Agent"] = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0.0.0 Safari/537.36",
+      ["Accept"] = "text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,*/*;q=0.8",
+      ["Accept-Language"] = "en-US,en;q=0.9",
+      ["Accept-Encoding"] = "gzip, deflate, br",
+      ["Referer"] = "https://shop.example/catalogue",
+      ["Cookie"] = "JSESSIONID=5F3A9C0E7B2D4F6A8C1E3B5D7F9A0C2E; theme=dark",
+      ["X-Forwarded-For"] = address,
+    })
+  end
+end
+
+function request()
+  turn = turn % #requests + 1
+  return requests[turn]
+end
+
+function done(summary)
+  local errors = summary.errors
+  print(string.format("totals %d %d %d", summary.requests, errors.status, errors.connect + errors.read + errors.write + errors.timeout))
+end
