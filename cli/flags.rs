@@ -70,6 +70,12 @@ pub enum Command {
     /// Take an upstream out of every sidecar's rotation, or put it back
     #[command(subcommand)]
     Upstream(Upstream),
+    /// List and revoke logins
+    #[command(subcommand)]
+    Session(Session),
+    /// Show statistics
+    #[command(subcommand)]
+    Stats(Stats),
     /// Let sidecars that hold another store's bans replace them with this store's
     AcceptStore {
         /// The store that they hold, as `status` names it
@@ -139,6 +145,49 @@ pub enum Upstream {
     Drain(Drain),
     /// Send it requests again
     Resume(Drain),
+}
+
+#[derive(Subcommand)]
+pub enum Session {
+    /// List live sessions. A handle stands for each id, which is never shown
+    List {
+        /// Only this user's
+        #[arg(long)]
+        user: Option<String>,
+        /// Only this service's
+        #[arg(long, value_name = "NAME")]
+        service: Option<String>,
+        /// The most sessions to show
+        #[arg(long, default_value_t = 100)]
+        limit: usize,
+    },
+    /// Log out one session, or all of a user's, on every sidecar
+    Revoke {
+        /// A session's id, or its handle from `session list`
+        #[arg(required_unless_present = "user", conflicts_with = "user")]
+        id: Option<String>,
+        /// All sessions of this user
+        #[arg(long)]
+        user: Option<String>,
+        /// Only in this service
+        #[arg(long, value_name = "NAME")]
+        service: Option<String>,
+        #[command(flatten)]
+        change: Change,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Stats {
+    /// Hit rates for each scene and day
+    Cache {
+        /// Only this scene
+        #[arg(long, value_name = "NAME")]
+        scene: Option<String>,
+        /// How many days to show, counted back from today
+        #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..=366))]
+        days: u32,
+    },
 }
 
 #[derive(Args)]

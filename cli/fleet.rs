@@ -23,6 +23,9 @@ pub async fn status(common: &Common) -> Result<()> {
     if !status.watch_mode.is_empty() {
         text.line(format!("Watch:   {}", status.watch_mode));
     }
+    if status.sessions > 0 {
+        text.line(format!("Logins:  {}", status.sessions));
+    }
     let when =
         |condition: bool, words: &str| if condition { words.to_owned() } else { String::new() };
     let nonzero = |number: u64| when(number > 0, &number.to_string());

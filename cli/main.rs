@@ -7,6 +7,8 @@ mod flags;
 mod fleet;
 mod output;
 mod serve;
+mod sessions;
+mod stats;
 mod welcome;
 
 use std::{
@@ -87,6 +89,8 @@ async fn run(Cli { command, common }: Cli) -> Result<()> {
         Command::Status => fleet::status(common).await,
         Command::Audit { limit } => fleet::audit(common, limit).await,
         Command::Upstream(command) => fleet::upstream(common, command).await,
+        Command::Session(command) => sessions::run(common, command).await,
+        Command::Stats(command) => stats::cache(common, command).await,
         Command::AcceptStore { store, change } => fleet::accept_store(common, store, change).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -105,6 +105,13 @@ pub fn require_enforced(enforcement: Option<&Enforcement>) -> Result<()> {
     let Some(enforcement) = enforcement.filter(|enforcement| enforcement.waited) else {
         return Ok(());
     };
+    if !enforcement.unsaved.is_empty() {
+        let names = tame(&enforcement.unsaved.join(", "));
+        writeln!(
+            io::stderr(),
+            "warning: these sidecars cannot write to disk, and would forget this in a restart without the control plane: {names}"
+        )?;
+    }
     if enforcement.lagging.is_empty() {
         if enforcement.enforced == 0 {
             writeln!(

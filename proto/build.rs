@@ -6,7 +6,10 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=sidegate");
-    let files = protox::compile(["sidegate/v1/admin.proto", "sidegate/v1/stream.proto"], ["."])?;
+    let files = protox::compile(
+        ["admin", "cache", "stream"].map(|name| format!("sidegate/v1/{name}.proto")),
+        ["."],
+    )?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), files.encode_to_vec())?;
     tonic_prost_build::configure()
         .bytes(".sidegate.v1.Entries.targets")

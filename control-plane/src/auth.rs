@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use arc_swap::ArcSwap;
+use http::HeaderMap;
 use itertools::Itertools;
 use parking_lot::Mutex;
 use sidegate_proto::connect::Secret;
@@ -19,6 +20,7 @@ pub enum Role {
     BanOnly,
     ReadOnly,
     Proxy,
+    Cache,
 }
 
 #[derive(Clone, Copy)]
@@ -28,6 +30,7 @@ pub(crate) enum Need {
     ReadBans,
     ReadAll,
     Follow,
+    CountHits,
 }
 
 impl Need {
@@ -40,6 +43,7 @@ impl Need {
             }
             Self::ReadAll => (&[Role::Admin, Role::ReadOnly], "admin or read-only"),
             Self::Follow => (&[Role::Proxy], "proxy"),
+            Self::CountHits => (&[Role::Cache], "cache"),
         }
     }
 }
@@ -123,10 +127,10 @@ impl Tokens {
         Ok(values)
     }
 
-    /// The name of the caller's token, if it may do this.
-    pub fn check(&self, metadata: &MetadataMap, need: Need) -> Result<String, Status> {
+    /// The name and role of the caller's token.
+    pub fn identify(&self, headers: &HeaderMap) -> Result<(String, Role), Status> {
         let presented =
-            metadata.get("authorization").and_then(|value| value.to_str().ok()?.split_once(' '));
+            headers.get("authorization").and_then(|value| value.to_str().ok()?.split_once(' '));
         let Some((_, presented)) =
             presented.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
         else {
@@ -141,13 +145,17 @@ impl Tokens {
         else {
             return Err(Status::unauthenticated("the control plane does not know this token"));
         };
-        let (roles, wanted) = need.roles();
-        if !roles.contains(&token.role) {
+        Ok((token.name.clone(), token.role))
+    }
+
+    /// The name of the caller's token, if it may do this.
+    pub fn check(&self, metadata: &MetadataMap, need: Need) -> Result<String, Status> {
+        let ((name, role), (roles, wanted)) = (self.identify(metadata.as_ref())?, need.roles());
+        if !roles.contains(&role) {
             return Err(Status::permission_denied(format!(
-                "token {:?} may not do this: it takes the role {wanted}",
-                token.name
+                "token {name:?} may not do this: it takes the role {wanted}"
             )));
         }
-        Ok(token.name.clone())
+        Ok(name)
     }
 }

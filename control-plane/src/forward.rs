@@ -21,7 +21,13 @@ const FORWARDED: &str = "sidegate-forwarded";
 pub async fn to_active(State(plane): State<Arc<Plane>>, request: Request, next: Next) -> Response {
     let mut roles = plane.engine.roles();
     let role = roles.borrow_and_update().clone();
-    let Role::Standby(url) = role else { return next.run(request).await };
+    let Role::Standby(url) = role else {
+        // Checked before the body is read, so that a stranger cannot make the control plane buffer one.
+        return match plane.tokens.identify(request.headers()) {
+            Ok(_) => next.run(request).await,
+            Err(status) => status.into_http(),
+        };
+    };
     let failure = tokio::select! {
         outcome = pass_on(&plane, &url, request) => match outcome {
             Ok(response) => return response,

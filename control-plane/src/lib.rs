@@ -10,7 +10,9 @@ mod ledger;
 mod metrics;
 mod redis;
 mod server;
+mod sessions;
 mod sets;
+mod stats;
 mod store;
 
 use std::{net::TcpListener, path::PathBuf, sync::Arc};
@@ -26,7 +28,7 @@ use sidegate_shared::{
 };
 use tokio::{
     signal::unix::{SignalKind, signal},
-    sync::{Notify, Semaphore},
+    sync::{Notify, Semaphore, watch},
     task::{JoinSet, block_in_place},
 };
 use tokio_util::sync::CancellationToken;
@@ -37,7 +39,9 @@ use crate::{
     fleet::{auto_bans::Offences, debts::Buckets, roster::Roster},
     metrics::Metrics,
     redis::link::Link,
+    sessions::Keepers,
     sets::Watchers,
+    stats::cache::Scenes,
     store::embedded::Embedded,
 };
 pub use crate::{
@@ -75,6 +79,8 @@ struct Plane {
     holder: String,
     link: ArcSwapOption<Link>,
     watchers: ArcSwapOption<Watchers>,
+    keepers: watch::Sender<Option<Arc<Keepers>>>,
+    scenes: Scenes,
     standbys: Mutex<Vec<ControlPlane>>,
     roster: Roster,
     debts: Buckets,
@@ -107,6 +113,8 @@ pub async fn start(
         url: options.url,
         link: ArcSwapOption::empty(),
         watchers: ArcSwapOption::empty(),
+        keepers: watch::Sender::default(),
+        scenes: Scenes::default(),
         standbys: Mutex::default(),
         roster: Roster::default(),
         debts: Buckets::default(),

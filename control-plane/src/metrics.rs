@@ -14,6 +14,7 @@ pub struct Metrics {
     pub snapshots_sent: Counter,
     pub update_bytes_sent: Counter,
     pub auto_bans: Counter,
+    pub session_lookups: Counter,
     bounds: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
@@ -73,6 +74,11 @@ pub fn render(plane: &Plane) -> String {
         metrics.update_bytes_sent.clone(),
     );
     registry.register("auto_bans", "Automatic bans imposed", metrics.auto_bans.clone());
+    registry.register(
+        "session_lookups",
+        "Ids that sidecars asked about",
+        metrics.session_lookups.clone(),
+    );
     registry.register("bound_reached", "Times that a table was full", metrics.bounds.clone());
     let mut text = String::new();
     // Writing to a string cannot fail.

@@ -13,6 +13,8 @@ use hyper_util::{
 use sidegate_proto::{
     DESCRIPTORS, SILENCE,
     admin_server::{self, AdminServer},
+    cache_server::CacheServer,
+    sessions_server::SessionsServer,
     stream_server::{self, StreamServer},
 };
 use sidegate_shared::certificates::Certificates;
@@ -25,7 +27,10 @@ use tokio_util::either::Either;
 use tonic::service::Routes;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::{Plane, admin::AdminService, fleet::stream::StreamService, forward, metrics};
+use crate::{
+    Plane, admin::AdminService, fleet::stream::StreamService, forward, metrics,
+    sessions::api::SessionsService, stats::cache::CacheService,
+};
 
 const MAX_CONNECTIONS: usize = 30_000;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -59,6 +64,8 @@ pub async fn api(plane: &Arc<Plane>, tasks: &mut JoinSet<()>) -> Result<Router> 
     };
     let own = Routes::new(AdminServer::new(AdminService(plane.clone())))
         .add_service(StreamServer::new(StreamService(plane.clone())))
+        .add_service(SessionsServer::new(SessionsService(plane.clone())))
+        .add_service(CacheServer::new(CacheService(plane.clone())))
         .into_axum_router()
         .route_layer(middleware::from_fn_with_state(plane.clone(), forward::to_active));
     let routes = Routes::from(own)
@@ -146,6 +153,7 @@ async fn serve_one(
         .timer(TokioTimer::new())
         .keep_alive_interval(SILENCE)
         .keep_alive_timeout(GREETING_TIMEOUT)
+        .max_concurrent_streams(512)
         .max_send_buf_size(128 << 10);
     builder
         .serve_connection(TokioIo::new(io), TowerToHyperService::new(router))

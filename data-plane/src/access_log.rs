@@ -15,13 +15,14 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use http::{HeaderValue, Method, Uri, Version, header, request::Parts};
+use http::{HeaderValue, Method, Version, header, request::Parts};
 use prometheus_client::metrics::counter::Counter;
 use sidegate_shared::problems::Problems;
 
 use crate::{metrics::Decision, upstream::server::Server};
 
 const QUEUE: usize = 8192;
+const MAX_FIELD_BYTES: usize = 2048;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Format {
@@ -33,10 +34,9 @@ pub enum Format {
 pub struct Entry {
     client: Option<IpAddr>,
     method: Method,
-    uri: Uri,
     version: Version,
-    /// Host, referer, user agent and request id.
-    headers: [Option<HeaderValue>; 4],
+    /// Target, host, referer, user agent and request id. Copies, since a reference would keep a whole buffer alive.
+    fields: [Vec<u8>; 5],
     decision: Option<Decision>,
     reason: String,
     pub upstream: Option<Arc<Server>>,
@@ -103,18 +103,20 @@ impl AccessLog {
         id: &HeaderValue,
         started: Instant,
     ) -> Box<Line> {
-        let get = |name| head.headers.get(name).cloned();
+        let get = |name| head.headers.get(name).map_or(&b""[..], HeaderValue::as_bytes);
+        let target = head.uri.path_and_query().map_or("", |target| target.as_str()).as_bytes();
+        let fields = [
+            target,
+            get(header::HOST),
+            get(header::REFERER),
+            get(header::USER_AGENT),
+            id.as_bytes(),
+        ];
         let entry = Entry {
             client: Some(client),
             method: head.method.clone(),
-            uri: head.uri.clone(),
             version: head.version,
-            headers: [
-                get(header::HOST),
-                get(header::REFERER),
-                get(header::USER_AGENT),
-                Some(id.clone()),
-            ],
+            fields: fields.map(|field| field[..field.len().min(MAX_FIELD_BYTES)].to_vec()),
             ..Entry::default()
         };
         Box::new(Line { entry: Box::new(entry), started, log: self.clone() })
@@ -175,13 +177,9 @@ fn write_all(
 
 impl Entry {
     fn render(&self, format: Format) -> String {
-        let [host, referer, agent, id] = self.headers.each_ref().map(|value| {
-            String::from_utf8_lossy(value.as_ref().map_or(b"", HeaderValue::as_bytes))
-        });
-        let (target, referer) = (
-            without_session_ids(self.uri.path_and_query().map_or("", |target| target.as_str())),
-            without_session_ids(&referer),
-        );
+        let [target, host, referer, agent, id] =
+            self.fields.each_ref().map(|field| String::from_utf8_lossy(field));
+        let (target, referer) = (without_session_ids(&target), without_session_ids(&referer));
         let client = self.client.map(|client| client.to_string()).unwrap_or_default();
         let upstream = self.upstream.as_ref().map_or("", |server| &server.address);
         // nginx's codes for a client that left first, and for a connection that was closed on purpose.
@@ -233,9 +231,10 @@ fn without_session_ids(url: &str) -> String {
     let mut out = String::with_capacity(url.len());
     for part in url.split_inclusive([';', '?', '&', '#', '/']) {
         let lower = part.to_ascii_lowercase();
+        let hint = lower.find("sess");
         let equals_signs = lower.match_indices('=').chain(lower.match_indices("%3d"));
         let secret_from = equals_signs
-            .filter(|&(at, _)| lower[..at].contains("sess") || lower[..at].ends_with("sid"))
+            .filter(|&(at, _)| hint.is_some_and(|hint| hint < at) || lower[..at].ends_with("sid"))
             .map(|(at, sign)| at + sign.len())
             .min();
         match secret_from {

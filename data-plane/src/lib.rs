@@ -8,6 +8,7 @@ mod listen;
 mod metrics;
 mod ops;
 mod request;
+mod sessions;
 mod sidecar;
 mod snapshot;
 mod upstream;
@@ -130,6 +131,8 @@ pub async fn start(options: Options) -> Result<Running> {
         metrics,
         problems: problems.clone(),
         stages: Default::default(),
+        sessions: Default::default(),
+        cookie_attributes: Default::default(),
     });
     worker::accept::start_workers(&sidecar, listeners)?;
     let installer = Arc::new(Installer::new(sidecar.clone()));
@@ -139,6 +142,8 @@ pub async fn start(options: Options) -> Result<Running> {
         (CancellationToken::new(), CancellationToken::new(), CancellationToken::new());
     tokio::spawn(saver.clone().run(problems));
     tokio::spawn(installer.clone().keep_resolved());
+    let debtor = sidecar.clone();
+    tokio::spawn(async move { debtor.sessions.deliver_owed().await });
     tokio::spawn(keep_files_fresh(sidecar.clone(), signal(SignalKind::hangup())?));
     let follower = Follower {
         contact: options.contact,

@@ -34,10 +34,27 @@ pub enum Decision {
     Invalid,
     NotReady,
     Failed,
+    NoSession,
+    Denied,
 }
 
-const DECISIONS: [&str; 7] =
-    ["forwarded", "would_refuse", "banned", "limited", "invalid", "not_ready", "failed"];
+#[derive(Clone, Copy)]
+pub enum Handover {
+    Moved,
+    Failed,
+}
+
+const DECISIONS: [&str; 9] = [
+    "forwarded",
+    "would_refuse",
+    "banned",
+    "limited",
+    "invalid",
+    "not_ready",
+    "failed",
+    "no_session",
+    "denied",
+];
 
 impl Decision {
     pub fn name(self) -> &'static str {
@@ -58,9 +75,12 @@ pub enum Bound {
     LimitKeys,
     UsageReport,
     AccessLog,
+    SessionLookUps,
+    SessionReport,
+    OwedLogouts,
 }
 
-const BOUNDS: [&str; 11] = [
+const BOUNDS: [&str; 14] = [
     "header_size",
     "header_timeout",
     "client_timeout",
@@ -72,6 +92,9 @@ const BOUNDS: [&str; 11] = [
     "limit_keys",
     "usage_report",
     "access_log",
+    "session_lookups",
+    "session_report",
+    "owed_logouts",
 ];
 
 const CLASSES: [&str; 5] = ["1xx", "2xx", "3xx", "4xx", "5xx"];
@@ -166,6 +189,7 @@ pub struct Metrics {
     /// When the snapshot was last known to be current.
     pub confirmed_ms: AtomicU64,
     bounds: [Counter; BOUNDS.len()],
+    handovers: [Counter; 2],
     limits: Family<[(&'static str, String); 1], Counter>,
 }
 
@@ -180,6 +204,10 @@ impl Metrics {
 
     pub fn bound_reached(&self, bound: Bound) {
         self.bound(bound).inc();
+    }
+
+    pub fn handover(&self, outcome: Handover) {
+        self.handovers[outcome as usize].inc();
     }
 
     pub fn limit_exceeded(&self, limit: &str) -> Counter {
@@ -210,15 +238,32 @@ pub fn render(sidecar: &Sidecar) -> String {
         "Attempts that an upstream did not answer",
         metrics.upstream_failures.clone(),
     );
-    let bounds = Family::<_, Counter>::default();
-    for (name, count) in BOUNDS.into_iter().zip(&metrics.bounds) {
-        bounds.get_or_create(&[("bound", name)]).inc_by(count.get());
-    }
-    registry.register("bound_reached", "Times that a bound was reached", bounds);
+    let labelled = |label, names: &[&'static str], counts: &[Counter]| {
+        let family = Family::<[(&str, &str); 1], Counter>::default();
+        names.iter().zip(counts).for_each(|(name, count)| {
+            _ = family.get_or_create(&[(label, name)]).inc_by(count.get())
+        });
+        family
+    };
+    registry.register(
+        "bound_reached",
+        "Times that a bound was reached",
+        labelled("bound", &BOUNDS, &metrics.bounds),
+    );
+    registry.register(
+        "handovers",
+        "Sessions handed over to another upstream",
+        labelled("outcome", &["moved", "failed"], &metrics.handovers),
+    );
 
     let mut gauge = |name, help, value: u64| registry.register(name, help, ConstGauge::new(value));
     gauge("ready", "Whether /readyz says yes", sidecar.readiness().is_ok().into());
     gauge("connections", "Open client connections", sidecar.census.open.load(Relaxed) as u64);
+    gauge(
+        "sessions",
+        "Live, moved and dead sessions in the snapshot",
+        sidecar.sessions.map.load().len() as u64,
+    );
     gauge(
         "control_connected",
         "Whether the stream from the control plane is up",

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     access_log::AccessLog, connection::census::Census, limits::Limiter, metrics::Metrics,
-    snapshot::Snapshot,
+    sessions::desk::Desk, snapshot::Snapshot,
 };
 
 pub struct Sidecar {
@@ -24,6 +24,9 @@ pub struct Sidecar {
     pub metrics: Metrics,
     pub problems: Arc<Problems>,
     pub stages: Stages,
+    pub sessions: Desk,
+    /// Those of the last session cookie that an upstream set, to clear one without its help.
+    pub cookie_attributes: parking_lot::Mutex<Option<String>>,
 }
 
 /// The stages of the process's life, in order.

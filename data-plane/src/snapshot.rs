@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+use http::{HeaderMap, HeaderValue, header::HOST};
 use sidegate_shared::{
     path::{Ambiguous, CanonicalPath},
     policy::Service,
@@ -14,6 +15,7 @@ use sidegate_shared::{
 use crate::{
     limits::Rule,
     request::refusal::Answer,
+    sessions::handover::Holdings,
     upstream::{balance::Pool, server::Server},
 };
 
@@ -24,8 +26,14 @@ pub struct Snapshot {
 
 /// A service's config, made ready for requests.
 pub struct Policy {
+    pub name: String,
     pub service: Service,
+    /// Those that are keyed on the user come after the gate, and the others before it.
     pub limits: Vec<Rule>,
+    pub user_limits: Vec<Rule>,
+    pub affinity_cookie: String,
+    /// Set when sessions are handed over. It outlives snapshots.
+    pub holdings: Option<Arc<Holdings>>,
     pub ban_answer: Answer,
     /// One for each route, then the service's own.
     pub pools: Vec<Pool>,
@@ -37,12 +45,13 @@ pub struct Policy {
 
 impl Policy {
     /// The pool of the route with the most specific host, and then the longest path.
-    pub fn route(&self, host: &[u8], path: &CanonicalPath<'_>) -> Result<usize, Ambiguous> {
+    pub fn route(&self, headers: &HeaderMap, path: &CanonicalPath<'_>) -> Result<usize, Ambiguous> {
         let routes = &self.service.routes;
+        let host = || headers.get(HOST).map_or(&b""[..], HeaderValue::as_bytes);
         path.select(|path| {
             let ranks = routes.iter().enumerate().filter_map(|(index, route)| {
                 let host_rank =
-                    route.host.as_ref().map_or(Some(0), |pattern| pattern.rank(host))?;
+                    route.host.as_ref().map_or(Some(0), |pattern| pattern.rank(host()))?;
                 let path_rank = route
                     .path
                     .as_ref()

@@ -5,6 +5,7 @@ pub mod certificates;
 pub mod path;
 pub mod policy;
 pub mod problems;
+pub mod sessions;
 pub mod state_folder;
 pub mod table;
 pub mod target;

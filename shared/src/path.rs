@@ -171,6 +171,10 @@ impl Prefix {
         self.0.len()
     }
 
+    pub fn is(&self, path: &[u8]) -> bool {
+        self.0 == path
+    }
+
     pub fn matches(&self, path: &[u8]) -> bool {
         self.head(path).is_some_and(|head| head == self.0)
     }

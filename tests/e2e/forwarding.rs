@@ -321,3 +321,67 @@ fn requests_get_an_id_and_trace_headers_pass_through() {
     assert!(ids[0].len() == 32 && ids[0] != ids[1] && ids[2] == "mine", "{ids:?}");
     assert_eq!(app.last().header("traceparent"), Some(trace));
 }
+
+#[test]
+fn an_answer_that_breaks_at_once_still_shows_its_head() {
+    let site = Site::before(
+        Upstream::new(|call| {
+            call.write("HTTP/1.1 201 X\r\nContent-Length: 9\r\n\r\nhalf")
+                .and_then(|()| call.hang_up())
+        }),
+        "",
+    );
+    for _ in 0..30 {
+        assert_eq!(
+            site.sidecar.connect().write(request("POST", "/", &[], "x")).head().status(),
+            201
+        );
+    }
+}
+
+#[test]
+fn an_upstreams_early_refusal_of_an_upload_reaches_the_client() {
+    let site = Site::before(
+        Upstream::new(|call| call.answer(413, "too much").and_then(|()| call.hang_up())),
+        "",
+    );
+    for _ in 0..10 {
+        assert_eq!(
+            site.sidecar.connect().send(request("POST", "/raw", &[], &"x".repeat(3 << 20))).text(),
+            "too much"
+        );
+    }
+}
+
+#[test]
+fn an_upload_that_makes_progress_keeps_an_answer_that_has_begun_alive() {
+    let app = Upstream::new(|call| {
+        call.write("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n")?;
+        call.socket.read_exact(&mut [0; 25])?;
+        call.write("ok")
+    });
+    let site = Site::before(app, "timeouts = { read = \"2s\" }");
+    let mut connection = site.sidecar.connect();
+    connection.write(request("POST", "/raw", &["Content-Length: 25"], ""));
+    for _ in 0..25 {
+        connection.write("x");
+        thread::sleep(std::time::Duration::from_millis(150));
+    }
+    assert_eq!(connection.send("").text(), "ok");
+}
+
+#[test]
+fn odd_bytes_in_a_target_and_hundreds_of_headers_pass() {
+    let many: String = (0..300).map(|number| format!("Set-Cookie: c{number}=1\r\n")).collect();
+    let answer = format!("HTTP/1.1 200 OK\r\n{many}Content-Length: 0\r\n\r\n");
+    let site = Site::before(Upstream::new(move |call| call.write(&answer)), "");
+    let mut connection = site.sidecar.connect();
+    for (target, seen) in
+        [(&br#"/s?q={"a":1}"#[..], "/s?q={%22a%22:1}"), (b"/<a>`?\xd6\xd0", "/%3Ca%3E%60?%D6%D0")]
+    {
+        let answer = connection.send(
+            [b"GET ", target, b" HTTP/1.1\r\nHost: a\r\n", many.as_bytes(), b"\r\n"].concat(),
+        );
+        assert_eq!((answer.all("set-cookie").len(), site.app.last().target()), (300, seen));
+    }
+}

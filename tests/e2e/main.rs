@@ -18,6 +18,7 @@ mod protocols;
 mod redis_faults;
 mod redis_topologies;
 mod security;
+mod sessions;
 mod setup;
 mod standbys;
 mod stream;

@@ -314,3 +314,43 @@ fn upstreams_are_reached_over_verified_tls_http2_and_unix_sockets() {
     ]))
     .expect(0, "400 2xx");
 }
+
+#[test]
+fn a_ban_ends_a_two_way_grpc_stream_in_both_directions() {
+    let backend = control(&shop(&[free_address()], ""));
+    let (control, front) = pair(&shop(&[backend.address], ""));
+    let follower = Node::sidecar_with(&front.url(), &[]).ready();
+    control.ok("ban add 127.0.0.1 --force");
+    backend.await_status("not connected");
+    assert_eq!(follower.metric("sidegate_control_connected"), 0.0);
+}
+
+#[test]
+fn a_slow_http2_download_is_finished_before_the_sidecar_stops() {
+    let mut site = Site::before(Upstream::new(|call| call.answer(200, &"x".repeat(100_000))), "");
+    RUNTIME.block_on(async {
+        let socket = tokio::net::TcpStream::connect(site.sidecar.address).await.unwrap();
+        let (sender, connection) = h2::client::handshake(socket).await.unwrap();
+        tokio::spawn(connection);
+        let request = ::http::Request::get("http://shop.example/").body(()).unwrap();
+        let mut body = sender
+            .ready()
+            .await
+            .unwrap()
+            .send_request(request, true)
+            .unwrap()
+            .0
+            .await
+            .unwrap()
+            .into_body();
+        site.sidecar.process.signal(sidegate_harness::process::Signal::TERM);
+        tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+        let mut received = 0;
+        while let Some(chunk) = body.data().await.transpose().unwrap() {
+            received += chunk.len();
+            body.flow_control().release_capacity(chunk.len()).unwrap();
+        }
+        assert_eq!(received, 100_000);
+    });
+    assert!(site.sidecar.process.exit_status().success());
+}

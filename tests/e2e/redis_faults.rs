@@ -191,3 +191,50 @@ fn the_journal_in_redis_does_not_grow_without_bound() {
         redis.query::<u64>("MEMORY USAGE sidegate:{bans}:journal SAMPLES 0") < 2 << 20
     });
 }
+
+#[test]
+fn a_store_that_began_from_an_empty_redis_does_not_void_the_real_copy_of_a_set() {
+    let mut redis = Redis::start();
+    let mut site = stocked(&redis, UNTAGGED_SET);
+    site.control.process.kill();
+    redis.restart();
+    redis.call("SADD deny:ips 192.0.2.9");
+    let fresh = control(&shop(&[site.app.address], &(redis_at(&redis.url()) + UNTAGGED_SET)));
+    site.control.restart();
+    eventually("the sidecar follows the merged store", || site.statuses(["192.0.2.9"]) == [403]);
+    throughout(7.0, "nothing is lifted", || is_intact(&site.sidecar));
+    fresh.await_status("on hold");
+}
+
+#[test]
+fn a_flush_in_the_middle_of_a_scan_is_still_a_loss() {
+    let redis = Redis::start();
+    let link = sidegate_harness::relay::Relay::to(redis.address);
+    redis.call("SADD deny:ips 192.0.2.1");
+    let site = Site::new(&(redis_at(&format!("redis://{}", link.address)) + UNTAGGED_SET));
+    // The scan has found an addition, and is about to raise the marker.
+    let mut connection = redis.connection();
+    link.before("ARGV[1] + 1", move || redis::cmd("FLUSHALL").exec(&mut connection).unwrap());
+    redis.call("SADD deny:ips 192.0.2.2");
+    site.control.await_status("on hold");
+    assert_eq!(site.statuses(["192.0.2.1"]), [403]);
+}
+
+#[test]
+fn repeating_a_ban_outranks_an_older_removal_that_turns_up_later() {
+    let redis = Redis::start();
+    let config = shop(&[free_address()], &redis_at(&redis.url()));
+    let mut first = control(&config);
+    first.ok("ban add 192.0.2.1");
+    let length: u32 = redis.query("LLEN sidegate:{bans}:journal");
+    first.ok("ban remove 192.0.2.1");
+    first.ok("ban add 192.0.2.2");
+    first.stop();
+    redis.call(&format!("LTRIM sidegate:{{bans}}:journal 0 {}", length - 1));
+    let second = control(&config);
+    second.run("ban add 192.0.2.1").expect(0, "already there");
+    second.ok("ban remove 192.0.2.2");
+    first.restart();
+    second.await_status("standby");
+    throughout(1.5, "the later decisions stand", || second.ok("ban export") == "192.0.2.1\n");
+}

@@ -44,6 +44,8 @@ pub fn redis_at(url: &str) -> String {
     format!("[redis]\nurl = \"{url}\"\n")
 }
 
+pub const NO_PUSHES: &str =
+    "user default on nopass ~* &* +@all -client -config -psubscribe -subscribe";
 pub const TAGGED_SET: &str =
     "[[blacklist.redis_sets]]\nkey = \"deny:ips\"\ntag_key = \"deny:tag\"\n";
 pub const UNTAGGED_SET: &str = "[[blacklist.redis_sets]]\nkey = \"deny:ips\"\n";

@@ -217,6 +217,7 @@ fn with_its_disk_full_a_sidecar_says_so_and_goes_on_enforcing() {
         },
     );
     assert_eq!(cramped.status_for(&targets[19_999]), 403);
+    site.control.run("ban add 192.0.2.2").expect(0, "cannot write to disk");
     grpc::replace_list(&mut site.control.admin(), "feed", &[]).unwrap();
     eventually("it can write again", || cramped.metric("sidegate_problems") == 0.0);
 }

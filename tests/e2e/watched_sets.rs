@@ -6,9 +6,7 @@ use sidegate_harness::{
     wait::{eventually, throughout},
 };
 
-use crate::setup::{Site, TAGGED_SET, UNTAGGED_SET, meanwhile, redis_at, steady_client};
-
-const NO_PUSHES: &str = "user default on nopass ~* &* +@all -client -config -psubscribe -subscribe";
+use crate::setup::{NO_PUSHES, Site, TAGGED_SET, UNTAGGED_SET, meanwhile, redis_at, steady_client};
 
 macro_rules! with_and_without_pushes {
     ($($test:ident),*) => {$(
@@ -179,4 +177,21 @@ fn a_set_can_be_tried_in_dry_run_and_dropped_from_the_config() {
     assert_eq!(site.statuses(["192.0.2.1"]), [403]);
     site.reconfigure(&redis_at(&redis.url()));
     assert_eq!(site.statuses(["192.0.2.1"]), [200]);
+}
+
+#[test]
+fn a_large_busy_set_does_not_keep_a_small_one_waiting() {
+    let redis = Redis::start();
+    redis.add_all("large", &grpc::addresses(0..200_000));
+    let site =
+        watching(&redis, &format!("{UNTAGGED_SET}[[blacklist.redis_sets]]\nkey = \"large\""));
+    let churn =
+        || || redis.call(&format!("SADD large 198.51.{}.{}", fastrand::u8(..), fastrand::u8(..)));
+    meanwhile(1, churn, || {
+        for client in ["192.0.2.1", "192.0.2.2", "192.0.2.3"] {
+            throughout(1.0, "it is served before", || site.statuses([client]) == [200]);
+            redis.call(&format!("SADD deny:ips {client}"));
+            eventually("it is refused", || site.statuses([client]) == [403]);
+        }
+    });
 }

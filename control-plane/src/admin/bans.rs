@@ -1,5 +1,7 @@
 //! Adds and removes bans and allow entries.
 
+use std::{collections::BTreeMap, sync::Arc};
+
 use itertools::Itertools;
 use sidegate_proto as pb;
 use sidegate_shared::{
@@ -105,6 +107,13 @@ impl Addition {
             )));
         }
 
+        if !self.replace && old.entries.len() + targets.len() > MAX_LIST_ENTRIES {
+            call.plane.metrics.bound_reached("list_entries");
+            return Err(Status::resource_exhausted(format!(
+                "a list holds at most {MAX_LIST_ENTRIES} entries, counting those that ended in the last 30 days"
+            )));
+        }
+
         let expires = self.duration.map_or(Expiry::NEVER, Expiry::after);
         let record = Record {
             expires,
@@ -122,15 +131,23 @@ impl Addition {
                     old.live_count(now) - kept,
                 );
             }
-            // A shorter entry never cuts a longer one short.
-            let list = List::of(
-                all().filter(|&target| {
-                    old.live(target, now).is_none_or(|old| old.expires < expires)
-                }),
-                record,
-            );
-            let unchanged = targets.len() - list.entries.len();
-            (list, unchanged, 0)
+            // A shorter entry never cuts a longer one short. That one is stamped anew, so that no older removal undoes this call.
+            let (record, mut renewed, mut unchanged) = (Arc::new(record), BTreeMap::new(), 0);
+            let entries = Table::from_sorted(all().map(|target| {
+                match old.live(target, now).filter(|old| old.expires >= expires) {
+                    Some(longer) => {
+                        unchanged += 1;
+                        (
+                            target,
+                            Arc::clone(renewed.entry(longer).or_insert_with(|| {
+                                Arc::new(Record { stamp: turn.stamp, ..longer.clone() })
+                            })),
+                        )
+                    }
+                    None => (target, record.clone()),
+                }
+            }));
+            (List { cleared: 0, entries: entries.into() }, unchanged, 0)
         });
         let kind = if self.source == Source::Allow { Kind::Allow } else { Kind::Ban };
         if self.replace || !list.entries.is_empty() {
@@ -231,6 +248,9 @@ pub async fn remove(
     let (found, not_found): (Vec<_>, Vec<_>) = all().partition(|&target| {
         turn.change.lists.values().any(|list| list.entries.get(target).is_some())
     });
+    // Written even where nothing is found, in case a ban that Redis lost is brought back later.
+    let own = if kind == Kind::Allow { Source::Allow } else { Source::Manual };
+    turn.change.lists.insert(own, List::of(all(), Record::removal(turn.stamp)));
     if !found.is_empty() {
         turn.audit(
             &call.author,

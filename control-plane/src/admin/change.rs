@@ -12,6 +12,7 @@ use tonic::Status;
 use crate::{
     Plane,
     engine::{Turn, view::View},
+    fleet::roster::Member,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -71,17 +72,29 @@ impl Call {
         })
     }
 
+    /// Waits until every sidecar enforces a version. `policy_of` names the services whose policy matters.
     pub async fn enforcement(
         &self,
         version: Version,
         patience: Patience,
         policy_of: &[String],
     ) -> Enforcement {
-        match patience.0 {
-            Some(timeout) => {
-                self.plane.roster.await_version(version, policy_of, self.started, timeout).await
-            }
-            None => Enforcement { version: Some(version), ..Enforcement::default() },
-        }
+        self.wait_for(version.clone(), patience, |member| {
+            member.enforces(&version, policy_of.contains(&member.service))
+        })
+        .await
+    }
+
+    pub async fn wait_for(
+        &self,
+        version: Version,
+        patience: Patience,
+        enforces: impl Fn(&Member) -> bool,
+    ) -> Enforcement {
+        let outcome = match patience.0 {
+            Some(timeout) => self.plane.roster.await_all(enforces, self.started, timeout).await,
+            None => Enforcement::default(),
+        };
+        Enforcement { version: Some(version), ..outcome }
     }
 }

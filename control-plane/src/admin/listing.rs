@@ -116,7 +116,7 @@ pub fn overlapping(
         .collect()
 }
 
-fn page_size(asked: u32) -> usize {
+pub fn page_size(asked: u32) -> usize {
     if asked == 0 { 100 } else { asked.min(1000) as usize }
 }
 

@@ -1,7 +1,7 @@
 //! The admin API: who may call what. The work is in the modules beside this one.
 
 mod bans;
-mod change;
+pub mod change;
 mod listing;
 mod operate;
 mod status;
@@ -13,7 +13,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use self::{bans::Kind, change::Call};
-use crate::{Plane, auth::Need};
+use crate::{Plane, auth::Need, sessions, stats};
 
 pub struct AdminService(pub Arc<Plane>);
 
@@ -28,7 +28,7 @@ impl AdminService {
 }
 
 /// Runs a change to its end even if the caller hangs up, so that it is never stored but not published.
-async fn detached<T: Send + 'static>(
+pub async fn detached<T: Send + 'static>(
     work: impl Future<Output = Result<T, Status>> + Send + 'static,
 ) -> Answer<T> {
     tokio::spawn(work)
@@ -118,6 +118,32 @@ impl Admin for AdminService {
     ) -> Answer<pb::Enforcement> {
         let (call, request) = self.open(request, Need::Administer)?;
         detached(operate::set_drained(call, request, false)).await
+    }
+
+    async fn list_sessions(
+        &self,
+        request: Request<pb::ListSessionsRequest>,
+    ) -> Answer<pb::ListSessionsResponse> {
+        let (_, request) = self.open(request, Need::ReadAll)?;
+        sessions::api::list(&self.0, &request, listing::page_size(request.page_size))
+            .await
+            .map(Response::new)
+    }
+
+    async fn revoke_sessions(
+        &self,
+        request: Request<pb::RevokeRequest>,
+    ) -> Answer<pb::RevokeResponse> {
+        let (call, request) = self.open(request, Need::Administer)?;
+        detached(sessions::api::revoke(call, request)).await
+    }
+
+    async fn get_cache_stats(
+        &self,
+        request: Request<pb::CacheStatsRequest>,
+    ) -> Answer<pb::CacheStatsResponse> {
+        let (_, request) = self.open(request, Need::ReadAll)?;
+        stats::cache::report(&self.0, &request).await.map(Response::new)
     }
 
     async fn accept_store(&self, request: Request<pb::AcceptRequest>) -> Answer<pb::Enforcement> {

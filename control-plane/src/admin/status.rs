@@ -65,7 +65,15 @@ pub fn report(plane: &Plane) -> pb::StatusResponse {
     );
 
     let count = |layer| view.blacklist.layer(layer).count(|expiry| expiry.is_after(now)) as u64;
-    let watchers = plane.watchers.load_full().filter(|watchers| !watchers.configs.is_empty());
+    let (watchers, keepers) = (
+        plane.watchers.load_full().filter(|watchers| !watchers.configs.is_empty()),
+        plane.keepers.borrow().clone(),
+    );
+    let keepers = || keepers.iter().flat_map(|keepers| keepers.all());
+    let watch_mode = keepers()
+        .map(|keeper| keeper.watch_mode())
+        .chain(watchers.map(|watchers| watchers.pushes.mode()))
+        .min();
     pb::StatusResponse {
         version: view.version.clone(),
         store: plane.link.load().as_ref().map_or("embedded".to_owned(), |link| link.describe()),
@@ -79,9 +87,8 @@ pub fn report(plane: &Plane) -> pb::StatusResponse {
             .map(|(name, member)| sidecar_status(&view, name, member))
             .collect(),
         problems,
-        watch_mode: watchers
-            .map(|watchers| watchers.pushes.mode().name().to_owned())
-            .unwrap_or_default(),
+        watch_mode: watch_mode.map(|mode| mode.name().to_owned()).unwrap_or_default(),
+        sessions: keepers().map(|keeper| keeper.live_count() as u64).sum(),
     }
 }
 

@@ -1,6 +1,7 @@
 //! The config file: its shape, and errors that give the line, the column and the cause.
 
 pub mod reload;
+mod tables;
 
 use std::{
     collections::BTreeMap,
@@ -17,7 +18,7 @@ use sidegate_shared::{
 use toml::de::{DeTable, DeValue};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::auth::Role;
+pub(crate) use self::tables::*;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -25,6 +26,7 @@ pub struct Config {
     pub(crate) redis: Option<RedisConfig>,
     pub(crate) blacklist: BlacklistConfig,
     pub(crate) tokens: Vec<TokenConfig>,
+    pub(crate) stats: StatsConfig,
     pub services: BTreeMap<String, Service>,
     /// Each service's table, as its sidecars get it.
     #[serde(skip)]
@@ -32,67 +34,6 @@ pub struct Config {
     /// Of what all control planes on one Redis should agree on.
     #[serde(skip)]
     pub(crate) digest: u64,
-}
-
-#[derive(Clone, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct RedisConfig {
-    pub url: String,
-    /// More nodes to find a cluster by.
-    pub seeds: Vec<String>,
-    /// When given, the host of `url` is the name that they know the primary by.
-    pub sentinels: Vec<String>,
-    pub password_file: Option<PathBuf>,
-    pub ca_file: Option<PathBuf>,
-    pub cert_file: Option<PathBuf>,
-    pub key_file: Option<PathBuf>,
-    pub prefix: String,
-}
-
-impl Default for RedisConfig {
-    fn default() -> Self {
-        Self {
-            url: String::new(),
-            seeds: Vec::new(),
-            sentinels: Vec::new(),
-            password_file: None,
-            ca_file: None,
-            cert_file: None,
-            key_file: None,
-            prefix: "sidegate".to_owned(),
-        }
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct BlacklistConfig {
-    pub redis_sets: Vec<SetConfig>,
-    pub dry_run_lists: Vec<String>,
-    pub max_auto_bans: usize,
-}
-
-impl Default for BlacklistConfig {
-    fn default() -> Self {
-        Self { redis_sets: Vec::new(), dry_run_lists: Vec::new(), max_auto_bans: 100_000 }
-    }
-}
-
-#[derive(Clone, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct SetConfig {
-    pub key: String,
-    pub tag_key: Option<String>,
-    #[serde(default)]
-    pub dry_run: bool,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct TokenConfig {
-    pub name: String,
-    pub role: Role,
-    pub file: PathBuf,
 }
 
 /// Where a config comes from.
@@ -152,9 +93,9 @@ impl ConfigSource {
         }
         config.validate().map_err(|invalid| fault(locate(text, &invalid.place), &invalid.cause))?;
         config.anchor_files(self.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("")));
-        let blacklist = document.get("blacklist").map(toml::to_string).transpose()?;
+        let shared = ["blacklist", "stats"].map(|table| document.get(table));
         config.digest =
-            xxh3_64(serde_json::to_string(&(&config.service_tables, blacklist))?.as_bytes());
+            xxh3_64(serde_json::to_string(&(&config.service_tables, shared))?.as_bytes());
         Ok(config)
     }
 }
@@ -188,6 +129,13 @@ impl Config {
         )?;
         for (name, service) in &self.services {
             Invalid::unless(is_name(name), &[&"services", name], NAME_RULE)?;
+            let gated = service.sessions.as_ref().is_some_and(|sessions| sessions.key.is_some());
+            let cause = "sessions need Redis, because that is where apps write them: add [redis] with its url";
+            Invalid::unless(
+                !gated || self.redis.is_some(),
+                &[&"services", name, &"sessions", &"key"],
+                cause,
+            )?;
             service.validate().map_err(|mut invalid| {
                 invalid.place.splice(..0, ["services".to_owned(), name.clone()]);
                 invalid
@@ -229,6 +177,29 @@ impl Config {
                 self.blacklist.redis_sets[..index].iter().all(|other| other.key != set.key);
             Invalid::unless(unique, &place, "this set is already watched")?;
             Invalid::unless(!set.key.is_empty(), &place, "the key is empty")?;
+        }
+        let sample = self.stats.sample_percent;
+        Invalid::unless(
+            (0.01..=100.0).contains(&sample),
+            &[&"stats", &"sample_percent"],
+            "it must be from 0.01 to 100",
+        )?;
+        let sessions = self
+            .services
+            .values()
+            .filter_map(|service| Some(service.sessions.as_ref()?.key_parts()?.0));
+        let private: Vec<_> =
+            sessions.chain(self.redis.as_ref().map(|redis| redis.prefix.as_str())).collect();
+        for (index, prefix) in self.stats.key_prefixes.iter().enumerate() {
+            let apart = !prefix.is_empty()
+                && !private
+                    .iter()
+                    .any(|other| other.starts_with(prefix) || prefix.starts_with(other));
+            Invalid::unless(
+                apart,
+                &[&"stats", &"key_prefixes", &index],
+                "this prefix would let a cache token read sessions or Sidegate's own keys",
+            )?;
         }
         for (index, token) in self.tokens.iter().enumerate() {
             Invalid::unless(is_name(&token.name), &[&"tokens", &index, &"name"], NAME_RULE)?;

@@ -15,7 +15,9 @@ use crate::{
     Plane,
     ledger::{List, Source, Topic},
     redis::{lease, link::Link},
+    sessions::Keepers,
     sets::Watchers,
+    stats::cache,
     store::journal::Journal,
 };
 
@@ -36,6 +38,7 @@ pub async fn run(plane: Arc<Plane>, stop: CancellationToken) {
             Some(link) => {
                 tasks.spawn(lease::keep(plane.clone(), link.clone()));
                 tasks.spawn(lease::announce(plane.clone(), link.clone()));
+                tasks.spawn(cache::keep_written(plane.clone(), link.clone()));
             }
             None => plane.engine.set_role(Role::Leader(None)),
         }
@@ -65,6 +68,7 @@ pub async fn run(plane: Arc<Plane>, stop: CancellationToken) {
         rounds.step_down().await;
         if let Some(link) = &link {
             lease::release(link, &plane.holder).await;
+            let _ = plane.scenes.write(link).await;
         }
         plane.standbys.lock().clear();
         plane.problems.forget("redis");
@@ -107,6 +111,7 @@ impl Rounds<'_> {
 
     async fn step_down(&self) {
         self.plane.watchers.store(None);
+        self.plane.keepers.send_if_modified(|keepers| keepers.take().is_some());
         self.plane.problems.forget("activation");
         if self.plane.engine.view().version.is_some() {
             tracing::info!("no longer active");
@@ -121,6 +126,18 @@ impl Rounds<'_> {
             plane.watchers.store(
                 self.link.as_ref().map(|link| Arc::new(Watchers::start(plane, link, sets.clone()))),
             );
+        }
+        let fit = plane.keepers.borrow().as_ref().is_some_and(|keepers| keepers.fit(&view.config));
+        if let Some(link) = self.link.as_ref().filter(|_| !fit) {
+            // Without their tombstones sessions are not served, but bans do not wait for them.
+            let started = plane.problems.track(
+                "redis tombstones",
+                "sessions are not served",
+                Keepers::start(plane, link, &view.config).await,
+            );
+            plane.keepers.send_if_modified(|keepers| {
+                std::mem::replace(keepers, started.map(Arc::new)).or(keepers.clone()).is_some()
+            });
         }
         let reported = plane.roster.newest_reported();
         match &view.version {

@@ -10,7 +10,8 @@ use tokio::{sync::watch, task::block_in_place};
 use super::view::{Touched, View};
 use crate::{
     config::Config,
-    ledger::{Ledger, RETENTION_MS, Topic},
+    ledger::{Ledger, List, RETENTION_MS, Record, Source, Topic},
+    sets::SetNote,
     store::{
         embedded::Embedded,
         journal::{Journal, Read, Stale, Write},
@@ -136,7 +137,25 @@ impl State {
             self.publish(None, Touched::All);
         }
         stored.tidy(now);
-        self.adopt(&stored);
+        let mut incoming = stored.clone();
+        if !same_store && stored.notes.get(Topic::Store, "id").is_some() {
+            // That store began from a Redis that may have lost these members, so its newer copies must not void them.
+            let stamp = stored.next_stamp().max(self.ledger.next_stamp());
+            let mut kept = Ledger::default();
+            for (source, list) in
+                self.ledger.lists.iter().filter(|(_, list)| list.live_count(now) > 0)
+            {
+                if let Source::Set(key) = source {
+                    kept.lists.insert(
+                        source.clone(),
+                        List::of(list.live_targets(now), Record::plain(stamp)),
+                    );
+                    kept.notes.set(Topic::Set, key, stamp, SetNote::on_hold(list.live_count(now)));
+                }
+            }
+            incoming.merge(&kept);
+        }
+        self.adopt(&incoming);
         self.ledger.tidy(now);
         self.owed = stored.merge(&self.ledger);
     }

@@ -27,6 +27,8 @@ pub struct Member {
     connection: Option<u64>,
     pub last_seen_ms: u64,
     pub ack: Ack,
+    /// The sequence of the sessions that it has.
+    pub sessions: Option<u64>,
     /// Why it is not being sent updates, or not applying them.
     pub trouble: Option<String>,
 }
@@ -115,7 +117,8 @@ impl Roster {
     /// The names that the stored roster lacks, with their service, and those that it should drop.
     pub fn changes_to(&self, notes: &Notes) -> Vec<(String, Option<String>)> {
         let (mut members, now) = (self.members.lock(), now_ms());
-        members.retain(|_, member| member.last_seen_ms + REMEMBERED_MS > now);
+        members
+            .retain(|_, member| member.is_connected() || member.last_seen_ms + REMEMBERED_MS > now);
         let mut unstored: BTreeMap<&str, &str> = members
             .iter()
             .map(|((name, _), member)| (name.as_str(), member.service.as_str()))
@@ -169,20 +172,17 @@ impl Roster {
         self.reported.lock().clone()
     }
 
-    /// Waits until every sidecar enforces a version, or the time is up. `policy_of` names the services whose policy matters.
-    pub async fn await_version(
+    /// Waits until every sidecar passes a test, or the time is up.
+    pub async fn await_all(
         &self,
-        version: Version,
-        policy_of: &[String],
+        enforces: impl Fn(&Member) -> bool,
         started: Instant,
         timeout: Duration,
     ) -> Enforcement {
-        let enforces =
-            |member: &Member| member.enforces(&version, policy_of.contains(&member.service));
         let everyone = async {
             loop {
                 let changed = self.changed.notified();
-                if self.members.lock().values().all(enforces) {
+                if self.members.lock().values().all(&enforces) {
                     return;
                 }
                 changed.await;
@@ -199,7 +199,12 @@ impl Roster {
             enforced: (members.len() - lagging.len()) as u32,
             lagging,
             elapsed_ms: started.elapsed().as_secs_f64() * 1000.0,
-            version: Some(version),
+            unsaved: members
+                .iter()
+                .filter(|(_, member)| member.ack.unsaved)
+                .map(|((name, _), _)| name.clone())
+                .collect(),
+            version: None,
         }
     }
 }
@@ -219,6 +224,11 @@ impl Seat<'_> {
         self.roster.changed.notify_waiters();
     }
 
+    pub fn acknowledged_sessions(&self, sequence: u64) {
+        self.update(|member| member.sessions = Some(sequence));
+        self.roster.changed.notify_waiters();
+    }
+
     pub fn goodbye(&self) {
         self.roster.members.lock().remove(&self.key);
         self.roster.changed.notify_waiters();
@@ -227,6 +237,6 @@ impl Seat<'_> {
 
 impl Drop for Seat<'_> {
     fn drop(&mut self) {
-        self.update(|member| member.connection = None);
+        self.update(|member| (member.connection, member.sessions) = (None, None));
     }
 }

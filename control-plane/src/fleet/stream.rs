@@ -19,12 +19,16 @@ use crate::{
     auth::Need,
     engine::{Role, view::View},
     ledger::Topic,
+    sessions,
 };
 
 /// A sidecar that takes nothing for this long gives up its turn at a snapshot.
 const STALL: Duration = Duration::from_secs(20);
 
-type Outbox = mpsc::Sender<Result<Notice, Status>>;
+/// More activations than any backup is behind by. It keeps a sidecar from using up the epochs.
+const MAX_EPOCH_LEAP: u64 = 1 << 24;
+
+pub type Outbox = mpsc::Sender<Result<Notice, Status>>;
 
 pub struct StreamService(pub Arc<Plane>);
 
@@ -62,7 +66,7 @@ impl Stream for StreamService {
 }
 
 async fn serve(
-    plane: &Plane,
+    plane: &Arc<Plane>,
     hello: &Hello,
     metadata: &MetadataMap,
     reports: Streaming<Report>,
@@ -91,6 +95,11 @@ async fn serve(
             )));
         }
         if held.store == version.store && !version.includes(held) {
+            if held.epoch > version.epoch + MAX_EPOCH_LEAP {
+                return Err(Status::invalid_argument(format!(
+                    "version {held} cannot be from this store: delete the sidecar's snapshot"
+                )));
+            }
             plane.roster.report_ahead(held);
             return Err(Status::unavailable("the sidecar is ahead of this control plane"));
         }
@@ -100,6 +109,7 @@ async fn serve(
     tokio::select! {
         ended = sender.listen(reports, nacks) => ended,
         ended = sender.send_updates(nacked) => ended,
+        ended = sessions::stream::send(plane, &service, &seat, outbox) => ended,
         ended = sender.send_heartbeats(metadata) => ended,
     }
 }
@@ -118,7 +128,7 @@ async fn offer_last_state(plane: &Plane, hello: &Hello, outbox: &Outbox) -> Resu
         ..Seal::default()
     };
     let (_turn, chunks) = snapshot(plane, view).await?;
-    send_all(outbox, sealed(chunks, seal)).await
+    send_all(outbox, sealed(chunks, seal).map(notice::Kind::Update)).await
 }
 
 fn choose_service(view: &View, hello: &Hello) -> Result<String, Status> {
@@ -153,9 +163,12 @@ async fn snapshot(plane: &Plane, view: Arc<View>) -> Result<(SemaphorePermit<'_>
     Ok((turn, chunks.map_err(|error| Status::internal(error.to_string()))?))
 }
 
-async fn send_all(outbox: &Outbox, updates: impl Iterator<Item = Update>) -> Result<(), Status> {
+pub async fn send_all(
+    outbox: &Outbox,
+    updates: impl Iterator<Item = notice::Kind>,
+) -> Result<(), Status> {
     for update in updates {
-        let notice = Notice { kind: Some(notice::Kind::Update(update)) };
+        let notice = Notice { kind: Some(update) };
         outbox
             .send_timeout(Ok(notice), STALL)
             .await
@@ -165,7 +178,7 @@ async fn send_all(outbox: &Outbox, updates: impl Iterator<Item = Update>) -> Res
 }
 
 struct Sender<'a> {
-    plane: &'a Plane,
+    plane: &'a Arc<Plane>,
     hello: &'a Hello,
     seat: &'a Seat<'a>,
     service: &'a str,
@@ -205,6 +218,12 @@ impl Sender<'_> {
                             self.plane.debts.add(usage.spent, &self.plane.metrics),
                         ));
                     }
+                }
+                Some(report::Kind::SessionAck(ack)) => {
+                    self.seat.acknowledged_sessions(ack.sequence)
+                }
+                Some(report::Kind::SessionUse(report)) => {
+                    sessions::stream::take_use(self.plane, self.service, &report)
                 }
                 Some(report::Kind::Goodbye(_)) => {
                     self.seat.goodbye();
@@ -306,7 +325,11 @@ impl Sender<'_> {
                     .update_bytes_sent
                     .inc_by(prost::Message::encoded_len(update) as u64);
             };
-            send_all(self.outbox, sealed(chunks, seal).inspect(count_bytes)).await?;
+            send_all(
+                self.outbox,
+                sealed(chunks, seal).inspect(count_bytes).map(notice::Kind::Update),
+            )
+            .await?;
             self.seat.update(|member| member.trouble = trouble);
         }
     }

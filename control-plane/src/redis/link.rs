@@ -227,6 +227,35 @@ impl Link {
         }
     }
 
+    /// Reads keys in many slots, so that a cluster shows itself before anything relies on seeing all of it.
+    pub async fn discover_cluster(&self) {
+        for slot in 0..24 {
+            if self.clustered.load(Relaxed)
+                || self
+                    .query::<Value>(
+                        redis::cmd("GET").arg(format!("{}:{{{slot}}}:probe", self.config.prefix)),
+                    )
+                    .await
+                    .is_err()
+            {
+                return;
+            }
+        }
+    }
+
+    /// For commands such as `SCAN`, which each primary answers for itself.
+    pub async fn connect_to_primaries(&self) -> Result<Vec<MultiplexedConnection>> {
+        let mut connections = Vec::new();
+        for primary in self.primaries().await? {
+            connections.push(
+                self.client(primary)?
+                    .get_multiplexed_async_connection_with_config(&timeouts())
+                    .await?,
+            );
+        }
+        Ok(connections)
+    }
+
     /// Every primary, in a stable order.
     pub async fn primaries(&self) -> Result<Vec<ConnectionInfo>> {
         let info = self.settings()?;
@@ -248,6 +277,11 @@ impl Link {
             slots.into_iter().filter_map(primary).collect();
         Ok(nodes.into_iter().map(|(host, port)| moved_to(&info, host, port)).collect())
     }
+}
+
+/// Makes a Redis pattern match this text and nothing else.
+pub fn glob_escaped(text: &str) -> String {
+    text.chars().flat_map(|c| "*?[]\\".contains(c).then_some('\\').into_iter().chain([c])).collect()
 }
 
 fn moved_to(info: &ConnectionInfo, host: String, port: u16) -> ConnectionInfo {

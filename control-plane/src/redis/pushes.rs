@@ -1,11 +1,11 @@
 //! Wakes the readers of keys when Redis says that they changed. Reads decide; without pushes, polling does the same job later.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     convert::Infallible,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -15,9 +15,10 @@ use parking_lot::Mutex;
 use redis::{
     ConnectionInfo, ProtocolVersion, PushInfo, PushKind, Value, aio::MultiplexedConnection,
 };
+use sidegate_shared::time::now_ms;
 use tokio::sync::Notify;
 
-use super::link::{Link, timeouts};
+use super::link::{Link, glob_escaped, timeouts};
 
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd, Eq, Ord)]
 pub enum Mode {
@@ -45,16 +46,44 @@ pub struct Bell {
     pub written: AtomicBool,
     /// Pushes may have been missed.
     pub doubtful: AtomicBool,
+    reliable_since_ms: AtomicU64,
+    /// Under a prefix, the keys that were written.
+    keys: Mutex<HashSet<Vec<u8>>>,
+}
+
+impl Bell {
+    const MAX_KEYS: usize = 200_000;
+
+    pub fn doubt(&self) {
+        self.doubtful.store(true, Relaxed);
+        self.reliable_since_ms.store(now_ms(), Relaxed);
+    }
+
+    /// What was read before this time may have changed without a push.
+    pub fn reliable_since_ms(&self) -> u64 {
+        self.reliable_since_ms.load(Relaxed)
+    }
+
+    pub fn take_keys(&self) -> HashSet<Vec<u8>> {
+        std::mem::take(&mut self.keys.lock())
+    }
+}
+
+/// A key, or all keys with a prefix.
+pub struct Interest {
+    pub name: String,
+    pub is_prefix: bool,
+    pub bell: Arc<Bell>,
 }
 
 pub struct Pushes {
-    bells: Vec<(String, Arc<Bell>)>,
+    interests: Vec<Interest>,
     mode: Mutex<Mode>,
 }
 
 impl Pushes {
-    pub fn new(bells: Vec<(String, Arc<Bell>)>) -> Self {
-        Self { bells, mode: Mutex::default() }
+    pub fn new(interests: Vec<Interest>) -> Self {
+        Self { interests, mode: Mutex::default() }
     }
 
     pub fn mode(&self) -> Mode {
@@ -63,7 +92,7 @@ impl Pushes {
 
     pub async fn listen(self: Arc<Self>, link: Arc<Link>) {
         let mut pause = Duration::ZERO;
-        while !self.bells.is_empty() {
+        while !self.interests.is_empty() {
             tokio::time::sleep(pause).await;
             let Err(error) = self.listen_until_broken(&link).await;
             tracing::debug!("no pushes from Redis: {error:#}");
@@ -85,7 +114,7 @@ impl Pushes {
             weakest = weakest.min(mode);
         }
         *self.mode.lock() = weakest;
-        self.bells.iter().for_each(|(_, bell)| bell.doubtful.store(true, Relaxed));
+        self.interests.iter().for_each(|interest| interest.bell.doubt());
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             for connection in &mut connections {
@@ -112,7 +141,7 @@ impl Pushes {
         let client = link.client(node.clone().set_redis_settings(settings))?;
         let mut connection = client.get_multiplexed_async_connection_with_config(&config).await?;
 
-        let keys = || self.bells.iter().map(|(key, _)| key.as_str());
+        let keys = || self.interests.iter().map(|interest| interest.name.as_str());
         let mut tracking = redis::cmd("CLIENT");
         tracking.arg("TRACKING").arg("ON").arg("BCAST");
         // Redis refuses prefixes that overlap.
@@ -132,32 +161,49 @@ impl Pushes {
             .await?;
         let usable = |flags: &String| {
             flags.contains('K')
-                && (flags.contains('A') || "g$s".chars().all(|class| flags.contains(class)))
+                && (flags.contains('A') || "g$sh".chars().all(|class| flags.contains(class)))
         };
         ensure!(setting.values().any(usable), "keyspace notifications are off");
-        for channel in keys().map(|key| format!("__keyspace@{db}__:{key}")).collect::<Vec<_>>() {
-            connection.subscribe(channel).await?;
+        for Interest { name, is_prefix, .. } in &self.interests {
+            connection
+                .psubscribe(format!(
+                    "__keyspace@{db}__:{}{}",
+                    glob_escaped(name),
+                    if *is_prefix { "*" } else { "" }
+                ))
+                .await?;
         }
         Ok((connection, Mode::Keyspace))
     }
 
     fn deliver(&self, push: PushInfo) {
-        let ring = |name: &[u8]| {
-            for (_, bell) in self.bells.iter().filter(|(key, _)| key.as_bytes() == name) {
-                bell.written.store(true, Relaxed);
-                bell.rung.notify_one();
-            }
-        };
-        match (push.kind, push.data.first()) {
-            (PushKind::Invalidate, Some(Value::Array(keys))) => keys.iter().for_each(|key| {
+        match (push.kind, push.data.as_slice()) {
+            (PushKind::Invalidate, [Value::Array(keys)]) => keys.iter().for_each(|key| {
                 if let Value::BulkString(key) = key {
-                    ring(key);
+                    self.ring(key);
                 }
             }),
-            (PushKind::Message, Some(Value::BulkString(channel))) => {
-                channel.splitn(2, |&byte| byte == b':').skip(1).for_each(ring)
+            // A flush names no keys.
+            (PushKind::Invalidate, _) => {
+                self.interests.iter().for_each(|interest| interest.bell.doubt())
+            }
+            (PushKind::PMessage, [_, Value::BulkString(channel), ..]) => {
+                channel.splitn(2, |&byte| byte == b':').skip(1).for_each(|key| self.ring(key))
             }
             _ => {}
+        }
+    }
+
+    fn ring(&self, key: &[u8]) {
+        for Interest { name, is_prefix, bell } in &self.interests {
+            if *is_prefix && key.starts_with(name.as_bytes()) {
+                let mut keys = bell.keys.lock();
+                if keys.len() < Bell::MAX_KEYS { keys.extend([key.to_vec()]) } else { bell.doubt() }
+            } else if key != name.as_bytes() {
+                continue;
+            }
+            bell.written.store(true, Relaxed);
+            bell.rung.notify_one();
         }
     }
 }

@@ -25,7 +25,7 @@ use crate::{
     ledger::{Notes, Topic},
     redis::{
         link::Link,
-        pushes::{Bell, Pushes},
+        pushes::{Bell, Interest, Pushes},
     },
 };
 
@@ -41,6 +41,11 @@ pub struct SetNote {
 }
 
 impl SetNote {
+    /// The stored form of the note of a set whose members Redis has lost.
+    pub fn on_hold(lost: usize) -> Option<String> {
+        serde_json::to_string(&Self { hold: Some(lost), ..Self::default() }).ok()
+    }
+
     /// `None` for a set that was never read.
     pub fn stored(notes: &Notes, key: &str) -> Option<Self> {
         serde_json::from_str(notes.get(Topic::Set, key)?).ok()
@@ -85,7 +90,7 @@ fn quoted(text: &str) -> String {
 pub struct Release {
     pub author: String,
     pub reason: String,
-    pub done: oneshot::Sender<usize>,
+    pub done: oneshot::Sender<anyhow::Result<usize>>,
 }
 
 pub struct Handle {
@@ -105,13 +110,16 @@ impl Watchers {
     pub fn start(plane: &Arc<Plane>, link: &Arc<Link>, configs: Vec<SetConfig>) -> Self {
         let bells: Vec<Arc<Bell>> = configs.iter().map(|_| Arc::default()).collect();
         let keys = configs.iter().zip(&bells).flat_map(|(set, bell)| {
-            set.tag_key.iter().chain([&set.key]).map(|key| (key.clone(), bell.clone()))
+            set.tag_key.iter().chain([&set.key]).map(|key| Interest {
+                name: key.clone(),
+                is_prefix: false,
+                bell: bell.clone(),
+            })
         });
         let pushes = Arc::new(Pushes::new(keys.collect()));
-        let (budget, mut tasks, mut by_key) =
-            (Arc::new(Budget::default()), JoinSet::new(), HashMap::new());
+        let (mut tasks, mut by_key) = (JoinSet::new(), HashMap::new());
         tasks.spawn(pushes.clone().listen(link.clone()));
-        for (set, bell) in configs.iter().zip(bells) {
+        for ((set, bell), budget) in configs.iter().zip(bells).zip(Budget::split(configs.len())) {
             let (releases, orders) = mpsc::channel(4);
             let watcher = Watcher::new(
                 plane.clone(),
@@ -119,7 +127,7 @@ impl Watchers {
                 set.clone(),
                 pushes.clone(),
                 bell,
-                budget.clone(),
+                budget,
             );
             by_key.insert(set.key.clone(), Handle { findings: watcher.findings.clone(), releases });
             tasks.spawn(watcher.run(orders));

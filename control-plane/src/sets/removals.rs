@@ -37,10 +37,11 @@ pub struct Removals {
     count: Option<usize>,
     changed: u64,
     tag_changed: Option<u64>,
-    /// The last sign of a rewrite: the set halved, or a missing member came back.
+    /// The last sign of a rewrite: the set halved or doubled, or a missing member came back.
     upheaval: u64,
     peak: usize,
     last_scan: u64,
+    just_scanned: bool,
     /// The scans in a row that began after the last change.
     pub still_scans: u32,
     pub missing: Arc<Table<Absence>>,
@@ -61,6 +62,11 @@ impl Removals {
         if written || tag != self.tag || Some(count) != self.count {
             self.disturbed(now);
         }
+        // A refill may have brought back what the last scan missed.
+        if self.count.is_some_and(|before| count > before * 2) {
+            self.upheaval = now;
+        }
+        self.just_scanned = false;
         if count * 2 < self.peak {
             (self.upheaval, self.peak) = (now, 0);
             // A set that is emptied after its tag changed is being written again.
@@ -97,7 +103,7 @@ impl Removals {
             },
         );
         self.missing = Arc::new(Table::from_sorted(absences));
-        self.last_scan = started;
+        (self.last_scan, self.just_scanned) = (started, true);
         if returned {
             self.upheaval = now;
         }
@@ -117,8 +123,9 @@ impl Removals {
             true => UNANNOUNCED,
         };
         let quiet = self.still_scans >= 2 && now >= self.changed + waits.quiet;
-        absence.confirmed
-            && (quiet || self.last_scan >= absence.since.max(self.upheaval) + waits.busy)
+        let long_gone =
+            self.just_scanned && self.last_scan >= absence.since.max(self.upheaval) + waits.busy;
+        absence.confirmed && (quiet || long_gone)
     }
 
     /// Stops waiting for the members that pass the test, and returns them.
@@ -201,6 +208,17 @@ mod tests {
     fn a_rewrite_that_starts_right_after_a_tag_was_seen_is_not_announced_by_it() {
         let members = |now| (0..if now < 1100 { KNOWN } else { 0 }).collect();
         assert_eq!(removed_at(true, 30_000, |now| (u64::from(now >= 1000), members(now))), []);
+    }
+
+    #[test]
+    fn old_scans_decide_nothing_once_the_set_is_refilled() {
+        let mut removals = Removals::new(true, Some(0));
+        for now in (0..30_000).step_by(1000) {
+            removals.probed(now, Some(0), 0, false);
+            removals.scanned(now, now, [Target::MIN].into_iter(), false);
+        }
+        removals.probed(30_000, Some(1), 1, false);
+        assert!(removals.take(|removals, absence| removals.is_due(absence, 35_000)).is_empty());
     }
 
     #[test]

@@ -22,21 +22,40 @@ const PAGE: usize = 4000;
 const SAMPLES: usize = 5;
 const SPELLINGS: usize = 10_000;
 
-/// Shared by all sets. Each moment spent waiting for a page is paid off by ten of rest.
-#[derive(Default)]
-pub struct Budget(Mutex<Option<Instant>>);
+/// One set's share of the tenth: half is split evenly among the sets and half by what their scans cost,
+/// so a large busy set never keeps a small one waiting.
+pub struct Budget {
+    /// What each set's last scan cost.
+    costs: Arc<Mutex<Vec<Duration>>>,
+    index: usize,
+    paid_off: Instant,
+}
 
 impl Budget {
-    const FACTOR: u32 = 10;
+    pub fn split(sets: usize) -> impl Iterator<Item = Self> {
+        let costs = Arc::new(Mutex::new(vec![Duration::from_millis(1); sets]));
+        (0..sets).map(move |index| Self { costs: costs.clone(), index, paid_off: Instant::now() })
+    }
 
-    fn charge(&self, cost: Duration) {
-        let (mut paid_off, now) = (self.0.lock(), Instant::now());
-        *paid_off = Some(paid_off.map_or(now, |paid_off| paid_off.max(now)) + cost * Self::FACTOR);
+    /// The time that it takes to earn `work`.
+    pub fn price(&self, work: Duration) -> Duration {
+        let costs = self.costs.lock();
+        let share =
+            0.5 / costs.len() as f64 + 0.5 * costs[self.index].div_duration_f64(costs.iter().sum());
+        work.mul_f64(10.0 / share)
+    }
+
+    fn charge(&mut self, work: Duration) {
+        self.paid_off = self.paid_off.max(Instant::now()) + self.price(work);
+    }
+
+    pub fn last_cost(&self) -> Duration {
+        self.costs.lock()[self.index]
     }
 
     /// Whether a scan may start, with up to `credit` of earlier scanning not yet paid off.
     pub fn allows(&self, credit: Duration) -> bool {
-        self.0.lock().is_none_or(|paid_off| paid_off <= Instant::now() + credit * Self::FACTOR)
+        self.paid_off <= Instant::now() + self.price(credit)
     }
 }
 
@@ -74,7 +93,7 @@ pub struct Scan {
     pub additions: TargetSet,
     pub added: bool,
     pub started_ms: u64,
-    pub cost: Duration,
+    cost: Duration,
 }
 
 impl Scan {
@@ -94,13 +113,15 @@ impl Scan {
     }
 
     /// Reads one page, and says whether it was the last.
-    pub async fn step(&mut self, known: &List, budget: &Budget) -> Result<bool> {
+    pub async fn step(&mut self, known: &List, budget: &mut Budget) -> Result<bool> {
         let ((cursor, members), cost) = (&mut self.next).await??;
         budget.charge(cost);
         self.cost += cost;
         if cursor != 0 {
             self.next = fetch(self.link.clone(), &self.key, cursor);
             tokio::task::yield_now().await;
+        } else {
+            budget.costs.lock()[budget.index] = self.cost.max(Duration::from_micros(1));
         }
         for member in members {
             let Some(target) = self.read(&member) else { continue };

@@ -19,6 +19,7 @@ use super::{
 use crate::{
     Plane,
     config::SetConfig,
+    engine::Turn,
     ledger::{List, Record, Source, Topic},
     redis::{
         link::Link,
@@ -37,13 +38,14 @@ pub struct Watcher {
     marker_key: String,
     pushes: Arc<Pushes>,
     bell: Arc<Bell>,
-    budget: Arc<Budget>,
+    budget: Budget,
     pub findings: Arc<Mutex<Findings>>,
     note: SetNote,
     removals: Removals,
     origin: Instant,
-    /// When the last scan ended, and what it cost.
-    last_scan: (Instant, Duration),
+    /// The note as this watcher last saw it stored.
+    stored: Option<SetNote>,
+    last_scan: Instant,
 }
 
 impl Watcher {
@@ -53,15 +55,17 @@ impl Watcher {
         set: SetConfig,
         pushes: Arc<Pushes>,
         bell: Arc<Bell>,
-        budget: Arc<Budget>,
+        budget: Budget,
     ) -> Self {
-        let note = SetNote::stored(&plane.engine.view().notes, &set.key).unwrap_or_default();
+        let stored = SetNote::stored(&plane.engine.view().notes, &set.key);
+        let note = stored.clone().unwrap_or_default();
         let origin = Instant::now();
         Self {
             marker_key: link.marker_key(&set.key),
             removals: Removals::new(set.tag_key.is_some(), note.tag),
             findings: Arc::default(),
-            last_scan: (origin, Duration::ZERO),
+            last_scan: origin,
+            stored,
             plane,
             link,
             set,
@@ -112,14 +116,18 @@ impl Watcher {
 
     async fn round(&mut self, release: &mut Option<Release>) -> Result<()> {
         release.take_if(|order| order.done.is_closed());
+        let stored = SetNote::stored(&self.plane.engine.view().notes, &self.set.key);
+        if stored != self.stored {
+            // Another control plane has brought back members that Redis had lost.
+            (self.note, self.stored) = (stored.clone().unwrap_or_default(), stored);
+            self.removals.disturbed(self.now());
+        }
         self.probe().await?;
         if let Some(order) = release.take() {
             self.scan().await?;
             self.scan().await?;
-            let lifted = self.removals.take(|_, absence| absence.confirmed);
-            self.note.hold = None;
-            self.record(&lifted, true, Some(&order)).await;
-            let _ = order.done.send(lifted.len());
+            let outcome = self.release(&order).await;
+            let _ = order.done.send(outcome);
             return Ok(());
         }
         if self.wants_scan() {
@@ -166,32 +174,38 @@ impl Watcher {
                 self.note.hold = self.note.hold.max(Some(lost));
             }
             if known > 0 || rewound {
-                self.mark().await;
-                self.record(&Table::default(), false, None).await;
+                // The next scan writes a new marker, and only after the hold is stored.
+                self.note.marker = 0;
+                self.record(&Table::default(), false).await;
             }
         }
         Ok(())
     }
 
-    /// Raises the marker. It is written after the members that it vouches for, so it cannot outlive them.
+    /// Raises the marker, unless it shows a loss. It is written after the members that it vouches for, so it cannot outlive them.
     async fn mark(&mut self) {
-        let next = self.note.marker + 1;
-        let outcome =
-            self.link.query::<()>(redis::cmd("SET").arg(&self.marker_key).arg(next)).await;
+        const RAISE: &str = "if tonumber(redis.call('GET', KEYS[1]) or 0) < tonumber(ARGV[1]) then return 0 end return redis.call('SET', KEYS[1], ARGV[1] + 1) and 1";
+        let raised = self
+            .link
+            .query::<bool>(
+                redis::cmd("EVAL").arg(RAISE).arg(1).arg(&self.marker_key).arg(self.note.marker),
+            )
+            .await;
         let summary = format!(
-            "the set {:?} has no marker, so it goes on hold whenever it is empty",
+            "the marker of the set {:?} cannot be written, so a loss of data may go unseen",
             self.set.key
         );
-        let written = self.plane.problems.track(
-            &format!("redis marker of {}", self.set.key),
-            &summary,
-            outcome,
+        self.note.marker += u64::from(
+            self.plane.problems.track(
+                &format!("redis marker of {}", self.set.key),
+                &summary,
+                raised,
+            ) == Some(true),
         );
-        self.note.marker = written.map_or(0, |()| next);
     }
 
     fn wants_scan(&self) -> bool {
-        let (ended, cost) = self.last_scan;
+        let (ended, cost) = (self.last_scan, self.budget.last_cost());
         if self.removals.still_scans == 0 {
             // Scans that can wait leave this credit unused, so a change after a quiet spell is read at once.
             return self.budget.allows(cost);
@@ -199,25 +213,25 @@ impl Watcher {
         let unconfirmed = self.removals.still_scans < 2 && !self.removals.missing.is_empty();
         let least_gap =
             Duration::from_secs(if self.pushes.mode() == Mode::Polling { 1 } else { 60 });
-        let routine = ended.elapsed() >= least_gap.max(cost * 20);
+        let routine = ended.elapsed() >= least_gap.max(self.budget.price(cost) * 2);
         (unconfirmed || routine || self.bell.doubtful.load(Relaxed))
             && self.budget.allows(Duration::ZERO)
     }
 
     async fn scan(&mut self) -> Result<()> {
         self.bell.doubtful.store(false, Relaxed);
-        let first_read = SetNote::stored(&self.plane.engine.view().notes, &self.set.key).is_none();
+        let first_read = self.stored.is_none();
         let mut scan = Scan::start(self.link.clone(), self.set.key.clone(), self.now());
         let (mut known, mut probed, mut recorded) = (self.known(), Instant::now(), None::<Instant>);
         loop {
-            let done = scan.step(&known, &self.budget).await?;
+            let done = scan.step(&known, &mut self.budget).await?;
             // A lone addition applies at once, and a flood of them a few times a second.
             let due = !first_read
                 && recorded.is_none_or(|recorded| recorded.elapsed() >= PROBE_EVERY * 2);
             if (scan.additions.inserted() > 0 && (done || due)) || (done && self.note.marker == 0) {
                 let additions = block_in_place(|| std::mem::take(&mut scan.additions).into_table());
                 self.mark().await;
-                self.record(&additions, false, None).await;
+                self.record(&additions, false).await;
                 (known, recorded) = (self.known(), Some(Instant::now()));
             }
             if done || probed.elapsed() >= PROBE_EVERY {
@@ -229,7 +243,7 @@ impl Watcher {
             }
         }
         let (started, added, now) = (scan.started_ms, scan.added, self.now());
-        self.last_scan = (Instant::now(), scan.cost);
+        self.last_scan = Instant::now();
         block_in_place(|| {
             let (seen, oddities) = scan.finish();
             let pairs = join(known.live_targets(0).map(|target| (target, ())), seen.iter());
@@ -265,34 +279,56 @@ impl Watcher {
             self.note.tag = removals.tag;
         }
         // Until the first scan there is no note, and the set counts as unread.
-        if SetNote::stored(&self.plane.engine.view().notes, &self.set.key).is_some() {
-            self.record(&due, true, None).await;
+        if self.stored.is_some() {
+            self.record(&due, true).await;
         }
     }
 
+    /// An operator's decision, so it happens only if it can be stored.
+    async fn release(&mut self, order: &Release) -> Result<usize> {
+        let missing = self.removals.missing.iter().filter(|(_, absence)| absence.confirmed);
+        let (lifted, note) = (
+            Table::from_sorted(missing.map(|(target, _)| (target, ()))),
+            SetNote { hold: None, ..self.note.clone() },
+        );
+        let mut turn = self.plane.engine.turn().await;
+        self.stage(&mut turn, &lifted, true, &note);
+        turn.audit(&order.author, "ban release", self.set.key.clone(), &order.reason);
+        turn.commit().await?;
+        self.removals.take(|_, absence| absence.confirmed);
+        self.findings.lock().missing = self.removals.missing.clone();
+        (self.note, self.stored) = (note.clone(), Some(note));
+        Ok(lifted.len())
+    }
+
     /// Stores changed members and the note together, if either is new.
-    async fn record(&self, targets: &Table<()>, removed: bool, order: Option<&Release>) {
-        let stored = SetNote::stored(&self.plane.engine.view().notes, &self.set.key);
-        if targets.is_empty() && stored.as_ref() == Some(&self.note) && order.is_none() {
+    async fn record(&mut self, targets: &Table<()>, removed: bool) {
+        if targets.is_empty() && self.stored.as_ref() == Some(&self.note) {
             return;
         }
         let mut turn = self.plane.engine.turn().await;
+        if SetNote::stored(&turn.ledger().notes, &self.set.key) != self.stored {
+            return;
+        }
+        self.stage(&mut turn, targets, removed, &self.note);
+        turn.observe().await;
+        self.findings.lock().missing = self.removals.missing.clone();
+        if self.stored.replace(self.note.clone()).is_none() {
+            self.plane.chores.notify_one();
+        }
+    }
+
+    fn stage(&self, turn: &mut Turn<'_>, targets: &Table<()>, removed: bool, note: &SetNote) {
         let record = Record { removed, ..Record::plain(turn.stamp) };
-        let list = block_in_place(|| List::of(targets.iter().map(|(target, ())| target), record));
-        turn.change.lists.insert(self.source(), list);
+        turn.change.lists.insert(
+            self.source(),
+            block_in_place(|| List::of(targets.iter().map(|(target, ())| target), record)),
+        );
         turn.change.notes.set(
             Topic::Set,
             &self.set.key,
             turn.stamp,
-            serde_json::to_string(&self.note).ok(),
+            serde_json::to_string(note).ok(),
         );
-        if let Some(order) = order {
-            turn.audit(&order.author, "ban release", self.set.key.clone(), &order.reason);
-        }
-        turn.observe().await;
-        self.findings.lock().missing = self.removals.missing.clone();
-        if stored.is_none() {
-            self.plane.chores.notify_one();
-        }
     }
 }

@@ -15,6 +15,9 @@ pub const PARK_AFTER: Duration = Duration::from_millis(500);
 /// A client that has stopped sending may still be reading, or may be gone. It gets an answer that comes this soon.
 const HALF_CLOSED: Duration = Duration::from_secs(2);
 
+/// How long an HTTP/2 client that has nothing left to receive gets to close its side.
+pub const FAREWELL: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
     Http1,
@@ -100,13 +103,15 @@ impl Activity {
         self.restart();
     }
 
-    pub fn bytes_read(&self) {
+    /// Returns whether these bytes start a request.
+    pub fn bytes_read(&self) -> bool {
         let starts_head = self.mode.get() == Mode::Http1
             && self.requests.get() == 0
             && !self.reading_head.replace(true);
         if starts_head || self.mode.get() == Mode::Tunnel {
             self.restart();
         }
+        starts_head && !self.body_unread.get()
     }
 
     /// Whether to keep an end of input from hyper, which would drop the answer that is under way.

@@ -10,6 +10,7 @@ use tokio::io::AsyncWriteExt;
 use super::{
     Client, Tunnel,
     activity::{Lull, Mode},
+    request_line,
     socket::{Socket, Watched},
 };
 use crate::{metrics::Bound, request};
@@ -26,9 +27,11 @@ pub async fn serve(
     unread: Bytes,
     header_size: usize,
 ) -> Option<(Socket, Bytes)> {
+    let unread = request_line::escaped(&unread).unwrap_or(unread);
     let mut builder = Builder::new();
     builder
         .title_case_headers(true)
+        .max_headers(request::headers::MAX_HEADER_LINES)
         .max_header_size(header_size)
         .max_buf_size(header_size.max(256 << 10));
     let (io, caller) =

@@ -1,6 +1,6 @@
 //! Serves HTTP/2 on a connection. Each stream is a task, which a ban or a timeout can end alone.
 
-use std::{future::poll_fn, pin::pin, rc::Rc, time::Duration};
+use std::{future::poll_fn, pin::pin, rc::Rc};
 
 use bytes::Bytes;
 use hyper::{rt::Executor, server::conn::http2::Builder, service::service_fn};
@@ -14,8 +14,8 @@ use super::{
 };
 use crate::{metrics::Bound, request, worker::alarms::Alarms};
 
-/// How long an idle client gets to acknowledge a GOAWAY.
-const FAREWELL: Duration = Duration::from_secs(1);
+/// The connection's window covers all its streams', so a stalled upload holds up no other.
+const STREAM_WINDOW: u32 = 128 << 10;
 
 #[derive(Clone)]
 struct Guarded(Rc<Alarms>);
@@ -35,8 +35,10 @@ pub async fn serve(client: Rc<Client>, socket: Socket, unread: Bytes, bounds: Bo
         .max_pending_accept_reset_streams(resets)
         .max_local_error_reset_streams(resets)
         .max_header_list_size(bounds.header_size.0 as u32)
-        .initial_stream_window_size(256 << 10)
-        .initial_connection_window_size(4 << 20)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(
+            STREAM_WINDOW.saturating_mul(bounds.http2_streams.get()).min(i32::MAX as u32),
+        )
         .max_send_buf_size(64 << 10);
     let (io, caller) =
         (TokioIo::new(Watched { socket, unread, client: client.clone() }), client.clone());
@@ -63,7 +65,8 @@ pub async fn serve(client: Rc<Client>, socket: Socket, unread: Bytes, bounds: Bo
         Lull::SlowHeader => sidecar.metrics.bound_reached(Bound::HeaderTimeout),
         Lull::Idle | Lull::HalfClosed => {
             connection.as_mut().graceful_shutdown();
-            client.activity.idle_timeout.set(FAREWELL);
+            // The end of an answer may still be waiting for the client to take it.
+            client.activity.idle_timeout.set(bounds.client_timeout.0.min(bounds.idle_timeout.0));
             client.activity.restart();
             tokio::select! {
                 _ = connection => {}

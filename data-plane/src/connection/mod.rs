@@ -5,6 +5,7 @@ pub mod census;
 mod http1;
 mod http2;
 mod proxy_protocol;
+mod request_line;
 mod socket;
 
 use std::{
@@ -29,7 +30,7 @@ use crate::{
     metrics::Bound,
     request::download::Exchange,
     upstream::dial,
-    worker::{Worker, accept::Load},
+    worker::{Worker, accept::Load, outbox::Batched},
 };
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2";
@@ -87,20 +88,18 @@ struct Connection {
     peer: IpAddr,
     direct: bool,
     tls: bool,
-    _load: Load,
     _counted: Option<Counted>,
 }
 
 pub fn spawn(worker: &Rc<Worker>, socket: TcpStream, peer: IpAddr, tls: bool, load: Load) {
-    let connection =
-        Connection { worker: worker.clone(), peer, direct: true, tls, _load: load, _counted: None };
-    tokio::task::spawn_local(worker.alarms.clone().guard(Box::pin(connection.run(socket))));
+    let connection = Connection { worker: worker.clone(), peer, direct: true, tls, _counted: None };
+    tokio::task::spawn_local(worker.alarms.clone().guard(Box::pin(connection.run(socket, load))));
 }
 
 impl Connection {
     /// The steps that need much memory are boxed, so that an idle connection does not pay for them.
-    async fn run(mut self, socket: TcpStream) -> Option<()> {
-        let mut socket = Box::pin(self.open(socket)).await?;
+    async fn run(mut self, socket: TcpStream, load: Load) -> Option<()> {
+        let mut socket = Box::pin(self.open(socket, load)).await?;
         let mut unread = self.next_bytes(&mut socket, true).await?;
         while unread.len() < HTTP2_PREFACE.len() && HTTP2_PREFACE.starts_with(&unread) {
             unread = [unread, self.next_bytes(&mut socket, true).await?].concat().into();
@@ -143,7 +142,7 @@ impl Connection {
     }
 
     /// PROXY protocol, bans, bounds on connections, then TLS: the cheapest refusal comes first.
-    async fn open(&mut self, mut socket: TcpStream) -> Option<Socket> {
+    async fn open(&mut self, mut socket: TcpStream, load: Load) -> Option<Socket> {
         let (worker, bounds) = (self.worker.clone(), self.bounds());
         let (census, metrics) = (&worker.sidecar.census, &worker.sidecar.metrics);
         let fullness = census.fullness(&bounds);
@@ -176,6 +175,7 @@ impl Connection {
             metrics.connections_dropped.inc();
             return None;
         }
+        let socket = Batched::new(socket, Some(load));
         self._counted = if exempt { None } else { census.count(self.peer, &bounds) };
         if fullness > 100 || !(exempt || self._counted.is_some()) {
             metrics.bound_reached(if fullness > 100 {
@@ -229,7 +229,7 @@ mod tests {
 
     #[test]
     fn an_idle_connection_holds_a_small_future() {
-        fn size_of_future<F>(_: impl Fn(Connection, TcpStream) -> F) -> usize {
+        fn size_of_future<F>(_: impl Fn(Connection, TcpStream, Load) -> F) -> usize {
             size_of::<F>()
         }
         let size = size_of_future(Connection::run);

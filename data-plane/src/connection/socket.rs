@@ -3,25 +3,26 @@
 use std::{
     io::{self, IoSlice},
     mem::MaybeUninit,
-    pin::Pin,
+    pin::{Pin, pin},
     rc::Rc,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
 use bytes::Bytes;
-use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio_rustls::server::TlsStream;
 
-use super::Client;
-use crate::upstream::dial::Duplex;
+use super::{
+    Client,
+    activity::{FAREWELL, Mode},
+    request_line,
+};
+use crate::{upstream::dial::Duplex, worker::outbox::Batched};
 
 pub enum Socket {
-    Plain(TcpStream),
-    Tls(Box<TlsStream<TcpStream>>),
+    Plain(Batched),
+    Tls(Box<TlsStream<Batched>>),
 }
 
 impl Socket {
@@ -66,7 +67,7 @@ impl Socket {
             Self::Plain(socket) => socket,
             Self::Tls(socket) => socket.get_ref().0,
         };
-        let _ = socket2::SockRef::from(socket).set_linger(Some(Duration::ZERO));
+        let _ = socket2::SockRef::from(socket.socket()).set_linger(Some(Duration::ZERO));
     }
 }
 
@@ -99,7 +100,13 @@ impl AsyncRead for Watched {
         let before = buffer.filled().len();
         ready!(self.socket.io().poll_read(cx, buffer))?;
         if buffer.filled().len() > before {
-            self.client.activity.bytes_read();
+            if self.client.activity.bytes_read()
+                && let Some(escaped) = request_line::escaped(&buffer.filled()[before..])
+            {
+                buffer.set_filled(before);
+                self.unread = escaped;
+                return self.poll_read(cx, buffer);
+            }
         } else if self.client.activity.withholds_end() {
             return Poll::Pending;
         }
@@ -141,10 +148,23 @@ impl AsyncWrite for Watched {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        // After HTTP/1 the socket comes back to us, and we know better how to close it.
-        if self.client.activity.mode.get() == super::activity::Mode::Http1 {
-            return Poll::Ready(Ok(()));
+        match self.client.activity.mode.get() {
+            // The socket comes back to us, and we know better how to close it.
+            Mode::Http1 => Poll::Ready(Ok(())),
+            Mode::Tunnel => self.socket.io().poll_shutdown(cx),
+            // A client that is still receiving sends window updates, which a closed socket would answer with a reset.
+            Mode::Http2 => {
+                ready!(self.socket.io().poll_shutdown(cx))?;
+                loop {
+                    if self.client.activity.idle_timeout.replace(FAREWELL) != FAREWELL {
+                        self.client.activity.restart();
+                    }
+                    if ready!(pin!(self.socket.read_some()).poll(cx)).is_empty() {
+                        return Poll::Ready(Ok(()));
+                    }
+                    self.client.activity.restart();
+                }
+            }
         }
-        self.socket.io().poll_shutdown(cx)
     }
 }

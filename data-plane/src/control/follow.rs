@@ -8,9 +8,10 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use sidegate_proto::{
-    Ack, Goodbye, HEARTBEAT, Hello, Nack, Notice, Report, SILENCE, Update,
+    Ack, Goodbye, HEARTBEAT, Hello, Nack, Notice, Report, SILENCE, SessionAck, Update,
     connect::{ClientTls, Secret, describe},
     notice, report,
+    sessions_client::SessionsClient,
     stream_client::StreamClient,
 };
 use sidegate_shared::{time::now_ms, update::Assembly};
@@ -24,7 +25,7 @@ use super::{
     install::Installer,
     saver::{MAX_APPENDED, Saver},
 };
-use crate::Sidecar;
+use crate::{Sidecar, sessions::desk};
 
 /// A frozen control plane still accepts connections, so opening a stream needs a limit of its own.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -85,6 +86,7 @@ impl Follower {
             };
             self.sidecar.metrics.connected.store(false, Relaxed);
             self.sidecar.limiter.split_among(Some(progress.sidecars));
+            self.sidecar.sessions.set_line(None);
             failures += 1;
             errors.push(format!("{url}: {error:#}"));
             if std::mem::take(&mut progress.heard) && opened.elapsed() > HEARTBEAT {
@@ -135,7 +137,11 @@ impl Follower {
                 .connect()
                 .await
                 .map_err(|error| anyhow!("{}", anyhow::Error::from(error).root_cause()))?;
-            let mut client = StreamClient::with_interceptor(channel, self.contact.token.bearer()?);
+            let bearer = self.contact.token.bearer()?;
+            self.sidecar
+                .sessions
+                .set_line(Some(SessionsClient::with_interceptor(channel.clone(), bearer.clone())));
+            let mut client = StreamClient::with_interceptor(channel, bearer);
             client
                 .follow(ReceiverStream::new(outbox))
                 .await
@@ -149,6 +155,7 @@ impl Follower {
             ended = self.receive(url, &mut notices, &reports, progress) => return ended,
             () = self.acknowledge(&reports) => {}
             () = self.report_usage(&reports) => {}
+            () = self.report_sessions(&reports) => {}
             () = self.leave.cancelled() => {}
         }
         send(&reports, report::Kind::Goodbye(Goodbye {})).await;
@@ -164,6 +171,7 @@ impl Follower {
         progress: &mut Progress,
     ) -> Result<()> {
         let (sidecar, mut arrival, mut current) = (&self.sidecar, Arrival::default(), false);
+        let (mut sessions, mut sessions_current) = (desk::Arrival::default(), false);
         loop {
             let notice =
                 timeout(SILENCE, notices.message()).await.map_err(|_| anyhow!("it went silent"))?;
@@ -190,7 +198,17 @@ impl Follower {
                 },
                 Some(notice::Kind::Heartbeat(heartbeat)) => progress.sidecars = heartbeat.sidecars,
                 Some(notice::Kind::Debts(debts)) => sidecar.limiter.settle(&debts),
+                Some(notice::Kind::Sessions(update)) => {
+                    // On an error the stream starts again, and brings a whole snapshot.
+                    if let Some(sequence) = sidecar.sessions.take(&mut sessions, update)? {
+                        sessions_current = true;
+                        send(reports, report::Kind::SessionAck(SessionAck { sequence })).await;
+                    }
+                }
                 None => {}
+            }
+            if sessions_current {
+                sidecar.sessions.confirm();
             }
             if current {
                 sidecar.metrics.confirmed_ms.store(now_ms(), Relaxed);
@@ -232,15 +250,21 @@ impl Follower {
     async fn acknowledge(&self, reports: &mpsc::Sender<Report>) {
         let mut saved = self.saver.saved.subscribe();
         loop {
-            let (version, policy_error) = saved.borrow_and_update().clone();
+            let applied = saved.borrow_and_update().clone();
             let ack = Ack {
-                version,
-                policy_error,
                 problems: self.sidecar.problems(),
                 upstreams: self.sidecar.upstream_states(),
+                ..applied
             };
             send(reports, report::Kind::Ack(ack)).await;
             let _ = timeout(HEARTBEAT, saved.changed()).await;
+        }
+    }
+
+    async fn report_sessions(&self, reports: &mpsc::Sender<Report>) {
+        loop {
+            send(reports, report::Kind::SessionUse(self.sidecar.sessions.next_report().await))
+                .await;
         }
     }
 

@@ -8,7 +8,10 @@ use std::{
 use anyhow::{Context, Result};
 use http::StatusCode;
 use sidegate_proto as pb;
-use sidegate_shared::{policy::Service, update::Versioned};
+use sidegate_shared::{
+    policy::{KeyPart, Service},
+    update::Versioned,
+};
 use tokio::sync::Mutex;
 
 use super::disk::Stored;
@@ -16,6 +19,7 @@ use crate::{
     Sidecar,
     limits::Rule,
     request::refusal::Answer,
+    sessions::handover::Holdings,
     snapshot::{Policy, Snapshot},
     upstream::directory::{Directory, resolve},
 };
@@ -26,6 +30,7 @@ const RESOLVE_EVERY: Duration = Duration::from_secs(2);
 pub struct Installer {
     sidecar: Arc<Sidecar>,
     state: Mutex<State>,
+    holdings: OnceLock<Arc<Holdings>>,
 }
 
 #[derive(Default)]
@@ -37,7 +42,7 @@ struct State {
 
 impl Installer {
     pub fn new(sidecar: Arc<Sidecar>) -> Self {
-        Self { sidecar, state: Mutex::default() }
+        Self { sidecar, state: Mutex::default(), holdings: OnceLock::new() }
     }
 
     pub async fn in_force(&self) -> Option<Stored> {
@@ -84,7 +89,7 @@ impl Installer {
 
     async fn compile(&self, directory: &mut Directory, stored: &Stored) -> Result<Arc<Policy>> {
         let service = Service::from_toml(&stored.policy.toml)?;
-        self.sidecar.problems.forget("dns ");
+        ["dns ", "handover "].into_iter().for_each(|topic| self.sidecar.problems.forget(topic));
         directory.learn(resolve(&service, &self.sidecar.problems).await);
         self.assemble(directory, stored, service)
     }
@@ -104,8 +109,16 @@ impl Installer {
                 &self.sidecar.metrics,
             )
         };
+        let (on_user, others): (Vec<_>, Vec<_>) =
+            service.limits.iter().partition(|limit| limit.key.contains(&KeyPart::User));
+        let hands_over =
+            service.sessions.as_ref().is_some_and(|sessions| sessions.handover_path.is_some());
         Ok(Arc::new(Policy {
-            limits: service.limits.iter().map(rule).collect(),
+            name: stored.policy.service.clone(),
+            limits: others.into_iter().map(rule).collect(),
+            user_limits: on_user.into_iter().map(rule).collect(),
+            affinity_cookie: format!("SIDEGATE_{}", stored.policy.service),
+            holdings: hands_over.then(|| self.holdings.get_or_init(Arc::default).clone()),
             ban_answer: Answer::configured(&service.refusal, StatusCode::FORBIDDEN),
             service,
             pools,

@@ -3,7 +3,7 @@
 use std::{fs::File, path::PathBuf, sync::Arc};
 
 use parking_lot::Mutex;
-use sidegate_proto::Version;
+use sidegate_proto::Ack;
 use sidegate_shared::problems::Problems;
 use tokio::sync::{Notify, watch};
 
@@ -12,15 +12,13 @@ use super::disk::{self, Stored};
 /// Past this many bytes of deltas, the file is written anew.
 pub const MAX_APPENDED: usize = 512 << 10;
 
-/// A version, and why its policy is not in force, if it is not.
-pub type Applied = (Option<Version>, String);
-
 pub struct Saver {
     pub path: PathBuf,
     pending: Mutex<Option<Pending>>,
     wake: Notify,
     folder: Mutex<Folder>,
-    pub saved: watch::Sender<Applied>,
+    /// What may be acknowledged.
+    pub saved: watch::Sender<Ack>,
 }
 
 struct Pending {
@@ -84,14 +82,16 @@ impl Saver {
                 None => self.wake.notified().await,
             }
             let Some(pending) = self.pending.lock().take().or(owed.take()) else { continue };
-            let applied = (Some(pending.stored.bans.version.clone()), pending.policy_error.clone());
+            let (version, policy_error) =
+                (Some(pending.stored.bans.version.clone()), pending.policy_error.clone());
             let (saver, problems) = (self.clone(), problems.clone());
             owed = tokio::task::spawn_blocking(move || {
                 (!saver.write(&pending, &problems)).then_some(pending)
             })
             .await
             .unwrap_or_default();
-            self.saved.send_replace(applied);
+            let unsaved = owed.is_some() && self.folder.lock().lock.is_some();
+            self.saved.send_replace(Ack { version, policy_error, unsaved, ..Ack::default() });
         }
     }
 

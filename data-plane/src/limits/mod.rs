@@ -4,7 +4,7 @@ mod table;
 mod usage;
 
 use std::{
-    hash::{Hash, Hasher},
+    hash::{BuildHasher, Hash, Hasher, RandomState},
     net::IpAddr,
     sync::{
         Arc,
@@ -86,10 +86,13 @@ impl Rule {
                 {
                     (value.as_bytes(), 0u8).hash(&mut hasher);
                 }
-                KeyPart::Ip | KeyPart::Header(_) => match Target::client(visit.client) {
-                    Target::V4(address, _) => (address, 4u8).hash(&mut hasher),
-                    Target::V6(network, _) => (network, 6u8).hash(&mut hasher),
-                },
+                KeyPart::User if let Some(user) = visit.user => (user, 1u8).hash(&mut hasher),
+                KeyPart::Ip | KeyPart::User | KeyPart::Header(_) => {
+                    match Target::client(visit.client) {
+                        Target::V4(address, _) => (address, 4u8).hash(&mut hasher),
+                        Target::V6(network, _) => (network, 6u8).hash(&mut hasher),
+                    }
+                }
             }
         }
         hasher.finish()
@@ -101,6 +104,7 @@ pub struct Visit<'a> {
     pub client: IpAddr,
     /// False for what is probably a load balancer.
     pub bannable: bool,
+    pub user: Option<&'a str>,
     pub path: &'a CanonicalPath<'a>,
     pub headers: &'a HeaderMap,
     pub time: Instant,
@@ -115,6 +119,7 @@ pub enum Outcome<'a> {
 pub struct Limiter {
     buckets: Buckets,
     origin: Instant,
+    keys: RandomState,
     /// 0 while the control plane keeps the fleet's count; otherwise the number of sidecars that split a fleet-wide limit.
     split_among: AtomicU32,
     pub unreported: Unreported,
@@ -125,6 +130,7 @@ impl Limiter {
         Self {
             buckets: Buckets::new(keys),
             origin: Instant::now(),
+            keys: RandomState::new(),
             split_among: AtomicU32::new(1),
             unreported: Unreported::default(),
         }
@@ -196,6 +202,32 @@ impl Limiter {
             metrics.bound_reached(Bound::UsageReport);
         }
         Ok(outcome)
+    }
+
+    /// The buckets that look-ups of sessions draw on: the client's, then the whole sidecar's.
+    fn look_up_buckets(&self, client: IpAddr) -> [(u64, Terms); 2] {
+        let terms = |per_second: u64, burst: u64| Terms {
+            cost: 1_000_000_000 / per_second,
+            credit: 1_000_000_000 / per_second * burst,
+        };
+        [
+            (self.keys.hash_one(Target::client(client)), terms(50, 250)),
+            (self.keys.hash_one(()), terms(1000, 2000)),
+        ]
+    }
+
+    pub fn take_look_up(&self, client: IpAddr) -> bool {
+        let now = self.nanos(Instant::now());
+        self.look_up_buckets(client)
+            .into_iter()
+            .all(|(key, terms)| !matches!(self.buckets.take(key, terms, now), Taken::NotFor { .. }))
+    }
+
+    /// A look-up that finds a live session is free, since a stranger cannot cause one.
+    pub fn return_look_up(&self, client: IpAddr) {
+        for (key, terms) in self.look_up_buckets(client) {
+            self.buckets.adjust(key, |paid_off_at| paid_off_at.saturating_sub(terms.cost));
+        }
     }
 
     /// `None` while connected to the control plane.

@@ -10,6 +10,7 @@ use std::{
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
+use super::upload::Upload;
 use crate::{
     access_log::Line,
     connection::Busy,
@@ -34,10 +35,16 @@ pub struct Download {
     /// For HTTP/2 clients, whose connection stays lively while one stream is stalled.
     pub stall_timeout: Option<Duration>,
     pub waiting: bool,
+    pub upload: Option<Rc<Upload>>,
+    /// Held back for one poll, so that hyper first sends what came before it.
+    pub error: Option<Error>,
 }
 
 impl Download {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        if let Some(error) = self.error.take() {
+            return Poll::Ready(Some(Err(error)));
+        }
         let mut source = Pin::new(&mut self.source);
         let polled = match &mut self.channel {
             Some(Channel::Http1(connection)) => {
@@ -46,6 +53,9 @@ impl Download {
             _ => source.poll_frame(cx).map(Some),
         };
         let alarm = &self.exchange.alarm;
+        self.upload.iter().for_each(|upload| {
+            upload.answer_pause.set(polled.is_pending().then_some(self.read_timeout))
+        });
         let Poll::Ready(next) = polled else {
             if !std::mem::replace(&mut self.waiting, true) {
                 alarm.set(self.read_timeout);
@@ -57,17 +67,20 @@ impl Download {
             Some(timeout) => alarm.set_fatal(timeout),
             None => alarm.clear(),
         }
-        Poll::Ready(
-            next.map_or(Some(Err("the upstream hung up".into())), |next| {
-                next.map(|frame| Ok(frame?))
-            }),
-        )
+        self.error = match next.map(Option::transpose) {
+            Some(Ok(frame)) => return Poll::Ready(frame.map(Ok)),
+            Some(Err(error)) => Some(error.into()),
+            None => Some("the upstream hung up".into()),
+        };
+        cx.waker().wake_by_ref();
+        Poll::Pending
     }
 }
 
 impl Drop for Download {
     /// The connection is pooled only if it is idle, which it is not in the middle of a body.
     fn drop(&mut self) {
+        self.upload.iter().for_each(|upload| upload.abandon());
         if let Some(Channel::Http1(connection)) = self.channel.take() {
             self.exchange.lease.give_back(connection);
         }
@@ -109,7 +122,9 @@ impl Body for ResponseBody {
     fn is_end_stream(&self) -> bool {
         match &self.content {
             Content::Own(bytes) => bytes.is_empty(),
-            Content::Upstream(download) => download.source.is_end_stream(),
+            Content::Upstream(download) => {
+                download.error.is_none() && download.source.is_end_stream()
+            }
         }
     }
 

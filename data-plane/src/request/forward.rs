@@ -26,9 +26,11 @@ use crate::{
     access_log::Line,
     connection::{Client, Tunnel},
     metrics::Bound,
+    sessions::{Guest, Misplaced},
     upstream::{
         balance::Pool,
         connections::{Channel, Lease},
+        server::Server,
     },
     worker::{Routing, alarms::Alarm},
 };
@@ -44,6 +46,7 @@ pub struct Forward<'a> {
     head: Parts,
     upload: Option<Rc<Upload>>,
     alarm: Rc<Alarm>,
+    started: Instant,
     grpc: bool,
     upgrading: bool,
     http2: bool,
@@ -58,6 +61,7 @@ enum Failure {
     Broken(String),
     TimedOut,
     Client(Refusal),
+    Session(Misplaced),
 }
 
 impl<'a> Forward<'a> {
@@ -68,6 +72,7 @@ impl<'a> Forward<'a> {
         pool: usize,
         head: Parts,
         body: Incoming,
+        started: Instant,
     ) -> Self {
         let (pool, bounds) = (&routing.policy.pools[pool], &routing.policy.service.bounds);
         let grpc = head.version == Version::HTTP_2
@@ -107,6 +112,7 @@ impl<'a> Forward<'a> {
             head,
             upload,
             alarm,
+            started,
             grpc,
             upgrading,
             http2,
@@ -114,16 +120,21 @@ impl<'a> Forward<'a> {
         }
     }
 
+    /// Returns the answer, and the server that gave it if that is one that holds sessions.
     pub async fn send(
         &self,
-        started: Instant,
+        mut guest: Option<&mut Guest<'_>>,
         mut line: Option<&mut Line>,
-    ) -> Result<Response<Content>, Refusal> {
+    ) -> Result<(Response<Content>, Option<&'a Server>), Refusal> {
         // From here on a ban ends this task, even while it is connecting.
         let _ = poll_fn(|cx| Poll::Ready(self.alarm.poll(cx))).await;
         let (mut tried, mut deliveries, mut refusal) =
             (SmallVec::<[usize; 4]>::new(), 0, Refusal::NoUpstream);
-        while let Some(member) = self.pool.pick(self.address, &tried) {
+        while let Some(member) = guest
+            .as_ref()
+            .and_then(|guest| guest.own_server(self.pool, &tried))
+            .or_else(|| self.pool.pick(self.address, &tried))
+        {
             tried.push(member.index);
             let (server, lease) =
                 (&member.server, Lease::new(self.routing.connections[member.index].clone()));
@@ -131,36 +142,46 @@ impl<'a> Forward<'a> {
             if let Some(line) = &mut line {
                 line.entry.upstream = Some(server.clone());
             }
-            let failure = match self.try_server(&lease).await {
+            let failure = match self.try_server(&lease, guest.as_deref_mut(), &tried).await {
                 Ok((channel, response)) => {
                     server.answered();
                     self.client
                         .worker
                         .counts
-                        .upstream_answered(response.status(), started.elapsed());
-                    return self.relay(lease, channel, response);
+                        .upstream_answered(response.status(), self.started.elapsed());
+                    return Ok((
+                        self.relay(lease, channel, response)?,
+                        self.pool.holds_sessions.then_some(server),
+                    ));
                 }
                 Err(failure) => failure,
             };
-            let (delivered, timed_out) = match &failure {
-                Failure::Connect(error) => (false, error.kind() == io::ErrorKind::TimedOut),
-                Failure::Unsent => (false, false),
-                Failure::Broken(_) | Failure::Client(_) => (true, false),
-                Failure::TimedOut => (true, true),
-            };
             let metrics = &self.client.worker.sidecar.metrics;
+            let delivered = matches!(failure, Failure::Broken(_) | Failure::TimedOut);
+            refusal = match &failure {
+                Failure::Connect(error) if error.kind() == io::ErrorKind::TimedOut => {
+                    Refusal::UpstreamTimedOut
+                }
+                Failure::TimedOut => Refusal::UpstreamTimedOut,
+                Failure::Session(_) => Refusal::HandoverFailed,
+                _ => Refusal::UpstreamFailed,
+            };
             match failure {
-                Failure::Client(refusal) => return Err(refusal),
+                Failure::Client(refusal) | Failure::Session(Misplaced::Refused(refusal)) => {
+                    return Err(refusal);
+                }
+                Failure::Session(Misplaced::Elsewhere | Misplaced::HandoverFailed) => continue,
                 Failure::Connect(error) if is_our_shortage(&error) => {
                     metrics.bound_reached(Bound::FileDescriptors)
                 }
                 Failure::Connect(error) => server.eject(&error),
                 Failure::Unsent => server.failed(&"it closes new connections"),
-                Failure::Broken(cause) => server.failed(&cause),
+                Failure::Broken(cause) | Failure::Session(Misplaced::Unreachable(cause)) => {
+                    server.failed(&cause)
+                }
                 Failure::TimedOut => server.failed(&"it does not answer in time"),
             }
             metrics.upstream_failures.inc();
-            refusal = if timed_out { Refusal::UpstreamTimedOut } else { Refusal::UpstreamFailed };
             deliveries += u32::from(delivered);
             if !self.may_resend(delivered) || deliveries == MAX_DELIVERIES {
                 break;
@@ -175,15 +196,28 @@ impl<'a> Forward<'a> {
     }
 
     /// A pooled connection may have been closed just now through no fault of the server, so a new one gets a turn too.
-    async fn try_server(&self, lease: &Lease) -> Result<(Channel, Response<Incoming>), Failure> {
+    async fn try_server(
+        &self,
+        lease: &Lease,
+        mut guest: Option<&mut Guest<'_>>,
+        tried: &[usize],
+    ) -> Result<(Channel, Response<Incoming>), Failure> {
         let mut pooled = lease.reuse(self.http2, self.repeatable);
         loop {
-            let reused = pooled.is_some();
-            let mut channel = match pooled.take() {
-                Some(channel) => channel,
+            let (mut channel, reused) = match pooled.take() {
+                Some(channel) => (channel, true),
                 None => Box::pin(self.connect(lease)).await.map_err(Failure::Connect)?,
             };
-            match self.exchange(lease, &mut channel).await {
+            if let Some(guest) = guest
+                .as_mut()
+                .filter(|guest| guest.needs_preparing(self.pool, &lease.server, self.started))
+            {
+                let http2 = self.pool.protocol == Protocol::Http2;
+                Box::pin(guest.prepare(self.pool, &lease.server, tried, &self.head.headers, http2))
+                    .await
+                    .map_err(Failure::Session)?;
+            }
+            match self.exchange(lease, &mut channel, guest.as_deref()).await {
                 Ok(response) => return Ok((channel, response)),
                 Err(Failure::Unsent) if reused && self.may_resend(false) => {}
                 Err(Failure::Broken(_)) if reused && self.may_resend(true) => {}
@@ -192,7 +226,7 @@ impl<'a> Forward<'a> {
         }
     }
 
-    async fn connect(&self, lease: &Lease) -> io::Result<Channel> {
+    async fn connect(&self, lease: &Lease) -> io::Result<(Channel, bool)> {
         tokio::time::timeout(self.pool.timeouts.connect, lease.open(self.http2)).await?
     }
 
@@ -200,8 +234,10 @@ impl<'a> Forward<'a> {
         &self,
         lease: &Lease,
         channel: &mut Channel,
+        guest: Option<&Guest<'_>>,
     ) -> Result<Response<Incoming>, Failure> {
         let mut head = self.head.clone();
+        guest.inspect(|guest| guest.present(&mut head.headers, &mut head.uri));
         headers::address_to(&mut head, &lease.server, self.http2, self.upload.is_some())
             .map_err(Failure::Client)?;
         self.alarm.set(self.pool.timeouts.read);
@@ -229,7 +265,7 @@ impl<'a> Forward<'a> {
                     Poll::Ready(outcome) => Poll::Ready(outcome.map_err(classify)),
                     Poll::Pending => unless_late(cx),
                 });
-                outcome.await.inspect_err(|_| lease.retire(connection))
+                outcome.await.inspect_err(|_| connection.retired.set(true))
             }
         };
         outcome.map_err(|failure| {
@@ -251,15 +287,15 @@ impl<'a> Forward<'a> {
         let upgraded = head.status == StatusCode::SWITCHING_PROTOCOLS;
         headers::for_client(&mut head.headers, upgraded);
         head.version = Version::HTTP_11;
-        self.upload.iter().for_each(|upload| upload.answered.set(true));
         self.alarm.clear();
+        self.upload.iter().for_each(|upload| upload.answered.set(true));
         let exchange = Exchange { lease, alarm: self.alarm.clone() };
         let content =
             match channel {
                 Channel::Http1(connection) if upgraded && self.upgrading => {
                     let parts = connection.into_parts().ok_or(Refusal::UpstreamFailed)?;
                     self.client.tunnel.set(Some(Box::new(Tunnel {
-                        upstream: parts.io.into_inner(),
+                        upstream: parts.io.into_inner().0,
                         unread: parts.read_buf,
                         _exchange: exchange,
                     })));
@@ -283,6 +319,8 @@ impl<'a> Forward<'a> {
                             if is_stream { bounds.idle_timeout.0 } else { bounds.client_timeout.0 },
                         ),
                         waiting: false,
+                        upload: self.upload.clone(),
+                        error: None,
                     })
                 }
             };

@@ -17,6 +17,8 @@ use super::{
 };
 use crate::{connection::Client, upstream::server::Server};
 
+pub const MAX_HEADER_LINES: usize = 500;
+
 static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 static X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 static X_REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");

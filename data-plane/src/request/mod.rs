@@ -3,7 +3,7 @@
 pub mod client_address;
 pub mod download;
 mod forward;
-mod headers;
+pub mod headers;
 pub mod refusal;
 pub mod upload;
 
@@ -20,9 +20,11 @@ use self::{
     refusal::Refusal,
 };
 use crate::{
+    access_log::Line,
     connection::{Busy, Client},
-    limits::{Outcome, Visit},
+    limits::{Outcome, Rule, Visit},
     metrics::{Bound, Decision},
+    sessions::Guest,
     snapshot::Snapshot,
     worker::Routing,
 };
@@ -35,40 +37,50 @@ pub struct Unanswered;
 struct Admitted {
     routing: Rc<Routing>,
     pool: usize,
+    /// The client is allowed, so no limit applies.
+    exempt: bool,
     /// The limit, or the blacklist, that would have refused it but for a dry run.
     would_refuse: Option<Arc<str>>,
+}
+
+/// A request, once it is known who sent it.
+struct Arrival<'a> {
+    client: &'a Rc<Client>,
+    origin: Origin,
+    head: Parts,
+    body: Incoming,
+    time: Instant,
 }
 
 pub async fn serve(
     client: Busy,
     request: Request<Incoming>,
 ) -> Result<Response<ResponseBody>, Unanswered> {
-    let (worker, started) = (&client.worker, Instant::now());
-    let (mut head, body) = request.into_parts();
+    let (worker, (head, body)) = (&client.worker, request.into_parts());
     let (version, is_head) = (head.version, head.method == Method::HEAD);
     client.activity.body_unread.set(!body.is_end_stream());
     client.spoke_http10.set(version == Version::HTTP_10);
 
-    let mut origin = Origin::of_peer(client.peer);
-    let admitted = worker.with_snapshot(|snapshot| {
-        let snapshot = snapshot.ok_or(Refusal::NotReady)?;
-        origin = Origin::find(client.peer, &head.headers, &snapshot.policy.service);
-        admit(&client, snapshot, origin, &mut head, &body, started)
-    });
-    let id = headers::request_id(&client, &head.headers);
-    let mut line =
-        worker.sidecar.access_log.as_ref().map(|log| log.begin(&head, origin.client, &id, started));
-
+    let mut arrival = Arrival {
+        client: &client,
+        origin: Origin::of_peer(client.peer),
+        head,
+        body,
+        time: Instant::now(),
+    };
+    let mut admitted =
+        worker.with_snapshot(|snapshot| arrival.admit(snapshot.ok_or(Refusal::NotReady)?));
+    let id = headers::request_id(&client, &arrival.head.headers);
+    let mut line = worker
+        .sidecar
+        .access_log
+        .as_ref()
+        .map(|log| log.begin(&arrival.head, arrival.origin.client, &id, arrival.time));
     let outcome = match admitted {
-        Ok(Admitted { routing, pool, would_refuse }) => {
-            let upgrade = headers::upgrade(&head);
-            headers::for_upstream(&mut head, &client, origin, id.clone(), upgrade);
-            let forward = Forward::new(&client, origin.client, &routing, pool, head, body);
-            forward
-                .send(started, line.as_deref_mut())
-                .await
-                .map(|response| (response, would_refuse))
-        }
+        Ok(ref mut admitted) => arrival
+            .pass(admitted, id.clone(), line.as_deref_mut())
+            .await
+            .map(|response| (response, admitted.would_refuse.take())),
         Err(refusal) => Err(refusal),
     };
 
@@ -97,47 +109,120 @@ pub async fn serve(
     Ok(response.map(|content| ResponseBody { content, line, _busy: client }))
 }
 
-/// Decides from one snapshot, without waiting for anything.
-fn admit(
-    client: &Client,
-    snapshot: &Snapshot,
-    origin: Origin,
-    head: &mut Parts,
-    body: &Incoming,
-    time: Instant,
-) -> Result<Admitted, Refusal> {
-    let (policy, sidecar) = (&snapshot.policy, &client.worker.sidecar);
-    let verdict = snapshot.bans.blacklist.verdict(origin.client, now_ms);
-    if verdict == Verdict::Banned {
-        return Err(Refusal::Banned(policy.ban_answer.clone()));
-    }
-    let mut would_refuse = (verdict == Verdict::WouldBan).then(|| "blacklist".into());
+impl Arrival<'_> {
+    /// Decides from one snapshot, without waiting for anything.
+    fn admit(&mut self, snapshot: &Snapshot) -> Result<Admitted, Refusal> {
+        let (policy, worker) = (&snapshot.policy, &self.client.worker);
+        self.origin = Origin::find(self.client.peer, &self.head.headers, &policy.service);
+        let verdict = snapshot.bans.blacklist.verdict(self.origin.client, now_ms);
+        if verdict == Verdict::Banned {
+            return Err(Refusal::Banned(policy.ban_answer.clone()));
+        }
+        if !self.origin.peer_is_trusted
+            && self.is_probably_a_proxy()
+            && self.head.headers.contains_key(&X_FORWARDED_FOR)
+        {
+            policy.suspected_proxy.get_or_init(|| self.client.peer);
+        }
 
-    let probably_proxy = client.direct && origin.vouched == 0 && is_internal(client.peer);
-    if probably_proxy && !origin.peer_is_trusted && head.headers.contains_key(&X_FORWARDED_FOR) {
-        policy.suspected_proxy.get_or_init(|| client.peer);
-    }
-
-    headers::normalise(head)?;
-    if policy.service.bounds.body_size.is_some_and(|limit| body.size_hint().lower() > limit.0) {
-        sidecar.metrics.bound_reached(Bound::BodySize);
-        return Err(Refusal::BodyTooLarge);
-    }
-    let path = CanonicalPath::parse(head.uri.path());
-    let pool =
-        policy.route(head.headers.get(header::HOST).map_or(b"", HeaderValue::as_bytes), &path)?;
-
-    if verdict != Verdict::Allowed {
-        let visit = Visit {
-            client: origin.client,
-            bannable: !probably_proxy,
-            path: &path,
-            headers: &head.headers,
-            time,
+        headers::normalise(&mut self.head)?;
+        if policy
+            .service
+            .bounds
+            .body_size
+            .is_some_and(|limit| self.body.size_hint().lower() > limit.0)
+        {
+            worker.sidecar.metrics.bound_reached(Bound::BodySize);
+            return Err(Refusal::BodyTooLarge);
+        }
+        let path = CanonicalPath::parse(self.head.uri.path());
+        let mut admitted = Admitted {
+            routing: worker.routing(policy),
+            pool: policy.route(&self.head.headers, &path)?,
+            exempt: verdict == Verdict::Allowed,
+            would_refuse: (verdict == Verdict::WouldBan).then(|| "blacklist".into()),
         };
-        match sidecar.limiter.admit(&policy.limits, &visit, &sidecar.metrics)? {
+        self.limit(&policy.limits, &path, None, &mut admitted)?;
+        Ok(admitted)
+    }
+
+    /// The session gate, the limits that are keyed on the user, and the upstream.
+    async fn pass(
+        mut self,
+        admitted: &mut Admitted,
+        id: HeaderValue,
+        line: Option<&mut Line>,
+    ) -> Result<Response<Content>, Refusal> {
+        let (routing, mut guest) = (admitted.routing.clone(), None);
+        let policy = &*routing.policy;
+        if let Some(settings) = &policy.service.sessions {
+            let guest = guest.insert(
+                Guest::admit(
+                    &self.client.worker,
+                    policy,
+                    settings,
+                    &self.head,
+                    self.origin.client,
+                    self.time,
+                )
+                .await?,
+            );
+            if !policy.user_limits.is_empty() {
+                self.limit(
+                    &policy.user_limits,
+                    &CanonicalPath::parse(self.head.uri.path()),
+                    guest.user(),
+                    admitted,
+                )?;
+            }
+            guest.departs();
+        }
+        let upgrade = headers::upgrade(&self.head);
+        headers::for_upstream(&mut self.head, self.client, self.origin, id, upgrade);
+        let forward = Forward::new(
+            self.client,
+            self.origin.client,
+            &routing,
+            admitted.pool,
+            self.head,
+            self.body,
+            self.time,
+        );
+        let mut sent = forward.send(guest.as_mut(), line).await;
+        match (&mut guest, &mut sent) {
+            (Some(guest), Ok((response, server))) if guest.needs_concluding(response.headers()) => {
+                Box::pin(guest.conclude(response.headers_mut(), *server)).await;
+            }
+            (Some(guest), Err(_)) => {
+                Box::pin(guest.conclude(&mut http::HeaderMap::new(), None)).await
+            }
+            _ => {}
+        }
+        sent.map(|(response, _)| response)
+    }
+
+    fn limit(
+        &self,
+        rules: &[Rule],
+        path: &CanonicalPath<'_>,
+        user: Option<&str>,
+        admitted: &mut Admitted,
+    ) -> Result<(), Refusal> {
+        if admitted.exempt || rules.is_empty() {
+            return Ok(());
+        }
+        let visit = Visit {
+            client: self.origin.client,
+            bannable: !self.is_probably_a_proxy(),
+            user,
+            path,
+            headers: &self.head.headers,
+            time: self.time,
+        };
+        let sidecar = &self.client.worker.sidecar;
+        match sidecar.limiter.admit(rules, &visit, &sidecar.metrics)? {
             Outcome::Within => {}
-            Outcome::WouldExceed(rule) => would_refuse = Some(rule.name.clone()),
+            Outcome::WouldExceed(rule) => admitted.would_refuse = Some(rule.name.clone()),
             Outcome::Exceeded(rule, retry_after) => {
                 return Err(Refusal::Limited {
                     answer: rule.answer.clone(),
@@ -146,6 +231,11 @@ fn admit(
                 });
             }
         }
+        Ok(())
     }
-    Ok(Admitted { routing: client.worker.routing(policy), pool, would_refuse })
+
+    /// The client is the socket's own peer, and on an internal network.
+    fn is_probably_a_proxy(&self) -> bool {
+        self.client.direct && self.origin.vouched == 0 && is_internal(self.client.peer)
+    }
 }

@@ -11,7 +11,16 @@ use crate::metrics::Decision;
 pub enum Refusal {
     NotReady,
     Banned(Answer),
-    Limited { answer: Answer, limit: Arc<str>, retry_after: Duration },
+    Limited {
+        answer: Answer,
+        limit: Arc<str>,
+        retry_after: Duration,
+    },
+    /// These two redirect if they have a location.
+    NoSession(Option<HeaderValue>),
+    Denied(Option<HeaderValue>),
+    SessionUnknowable,
+    HandoverFailed,
     Malformed(&'static str),
     BodyTooLarge,
     SlowBody,
@@ -69,7 +78,13 @@ impl Refusal {
             Self::Banned(_) => Decision::Banned,
             Self::Limited { .. } => Decision::Limited,
             Self::Malformed(_) | Self::BodyTooLarge | Self::SlowBody => Decision::Invalid,
-            Self::NoUpstream | Self::UpstreamFailed | Self::UpstreamTimedOut => Decision::Failed,
+            Self::NoSession(_) => Decision::NoSession,
+            Self::Denied(_) => Decision::Denied,
+            Self::SessionUnknowable
+            | Self::HandoverFailed
+            | Self::NoUpstream
+            | Self::UpstreamFailed
+            | Self::UpstreamTimedOut => Decision::Failed,
         }
     }
 
@@ -79,6 +94,10 @@ impl Refusal {
             Self::NotReady => "the sidecar has no snapshot yet",
             Self::Banned(_) => "blacklist",
             Self::Limited { limit, .. } => limit,
+            Self::NoSession(_) => "this needs a login",
+            Self::Denied(_) => "this needs a permission",
+            Self::SessionUnknowable => "the session cannot be checked now",
+            Self::HandoverFailed => "the session could not be handed over",
             Self::Malformed(cause) => cause,
             Self::BodyTooLarge => "the request's body is too large",
             Self::SlowBody => "the request's body came too slowly",
@@ -92,17 +111,28 @@ impl Refusal {
     pub fn into_response(self) -> Option<Response<Bytes>> {
         let explained =
             |status, refusal: &Self| Answer::text(status, format!("{}\n", refusal.reason()).into());
-        let mut retry_after = None;
+        let mut extra = None;
         let answer = match self {
             Self::Banned(answer) => answer,
             Self::Limited { answer, retry_after: wait, .. } => {
-                retry_after = Some(wait.as_secs() + u64::from(wait.subsec_nanos() > 0));
+                extra = Some((
+                    header::RETRY_AFTER,
+                    (wait.as_secs() + u64::from(wait.subsec_nanos() > 0)).into(),
+                ));
                 answer
             }
+            Self::NoSession(Some(ref location)) | Self::Denied(Some(ref location)) => {
+                extra = Some((header::LOCATION, location.clone()));
+                explained(StatusCode::FOUND, &self)
+            }
+            Self::NoSession(None) => explained(StatusCode::UNAUTHORIZED, &self),
+            Self::Denied(None) => explained(StatusCode::FORBIDDEN, &self),
             Self::Malformed(_) => explained(StatusCode::BAD_REQUEST, &self),
             Self::BodyTooLarge => explained(StatusCode::PAYLOAD_TOO_LARGE, &self),
             Self::SlowBody => explained(StatusCode::REQUEST_TIMEOUT, &self),
-            Self::NotReady | Self::NoUpstream => explained(StatusCode::SERVICE_UNAVAILABLE, &self),
+            Self::NotReady | Self::NoUpstream | Self::SessionUnknowable | Self::HandoverFailed => {
+                explained(StatusCode::SERVICE_UNAVAILABLE, &self)
+            }
             Self::UpstreamFailed => explained(StatusCode::BAD_GATEWAY, &self),
             Self::UpstreamTimedOut => explained(StatusCode::GATEWAY_TIMEOUT, &self),
         };
@@ -112,9 +142,7 @@ impl Refusal {
         headers.insert(header::CONTENT_TYPE, answer.content_type);
         // A cache in front must not show one client's refusal to the next.
         headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-        if let Some(seconds) = retry_after {
-            headers.insert(header::RETRY_AFTER, seconds.into());
-        }
+        headers.extend(extra);
         Some(response)
     }
 }

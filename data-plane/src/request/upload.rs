@@ -4,7 +4,7 @@ use std::{
     cell::{Cell, RefCell},
     pin::Pin,
     rc::Rc,
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
     time::Duration,
 };
 
@@ -40,6 +40,10 @@ pub struct Upload {
     /// Once the answer has begun, its pace is what the alarm watches.
     pub answered: Cell<bool>,
     fault: Cell<Option<Refusal>>,
+    /// How long the answer may pause, while it is being waited for. Progress here starts that time anew.
+    pub answer_pause: Cell<Option<Duration>>,
+    /// An HTTP/2 upstream is sent the body by a task of its own.
+    sender: Cell<Option<Waker>>,
 }
 
 impl Upload {
@@ -66,6 +70,8 @@ impl Upload {
             awaiting_client: Cell::new(false),
             answered: Cell::new(false),
             fault: Cell::new(None),
+            answer_pause: Cell::new(None),
+            sender: Cell::new(None),
         })
     }
 
@@ -75,7 +81,7 @@ impl Upload {
 
     /// The body for a new attempt. Those of earlier attempts stop working.
     pub fn body(self: &Rc<Self>) -> UploadBody {
-        self.attempt.update(|attempt| attempt + 1);
+        self.abandon();
         self.wait_for(self.pauses.send, false);
         UploadBody(Some(Reader {
             upload: self.clone(),
@@ -98,7 +104,15 @@ impl Upload {
         let already = self.awaiting_client.replace(on_client) && on_client;
         if !already && !self.answered.get() {
             self.alarm.set(pause);
+        } else if let Some(pause) = self.answer_pause.get().filter(|_| !on_client) {
+            self.alarm.set(pause);
         }
+    }
+
+    /// Makes whoever is sending the body stop.
+    pub fn abandon(&self) {
+        self.attempt.update(|attempt| attempt + 1);
+        self.sender.take().into_iter().for_each(Waker::wake);
     }
 
     fn fail(&self, fault: Refusal) -> Poll<Option<Result<Frame<Bytes>, Abandoned>>> {
@@ -111,6 +125,7 @@ impl Upload {
         let mut source = self.source.borrow_mut();
         let Poll::Ready(next) = Pin::new(&mut *source).poll_frame(cx) else {
             self.wait_for(self.pauses.client, true);
+            self.sender.set(Some(cx.waker().clone()));
             return Poll::Pending;
         };
         let Ok(mut frame) = next.transpose() else {
@@ -181,7 +196,8 @@ impl Body for UploadBody {
         reader.chunks_sent += 1;
         reader.bytes_sent +=
             frame.as_ref().and_then(Frame::data_ref).map_or(0, |chunk| chunk.len() as u64);
-        let all_sent = upload.ended.get() && reader.bytes_sent == upload.taken.get();
+        let all_sent = upload.length == Some(reader.bytes_sent)
+            || (upload.ended.get() && reader.bytes_sent == upload.taken.get());
         upload.wait_for(if all_sent { upload.pauses.read } else { upload.pauses.send }, false);
         Poll::Ready(frame.map(Ok))
     }

@@ -19,6 +19,7 @@ pub struct Pool {
     pub balance: Balance,
     pub timeouts: Timeouts,
     pub protocol: Protocol,
+    pub holds_sessions: bool,
     pub turn: AtomicU64,
 }
 

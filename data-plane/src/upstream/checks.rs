@@ -1,23 +1,23 @@
-//! Active health checks.
+//! Requests of the sidecar's own, each on a connection of its own, and the health checks made of them.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use http::{Request, Uri, header};
-use http_body_util::Empty;
+use http::{HeaderMap, HeaderValue, Request, header, response::Parts, uri::PathAndQuery};
+use http_body_util::{BodyExt, Empty};
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use sidegate_shared::policy::Health;
 
 use super::server::Server;
+use crate::request::headers::address_to;
 
 pub async fn run(server: Arc<Server>, health: Health, http2: bool) {
     // A server that fails its very first check has earned no patience.
     let (mut passes, mut failures) = (0u16, health.fall.get() - 1);
     loop {
-        let outcome = tokio::time::timeout(health.timeout.0, check(&server, &health, http2)).await;
-        match outcome.context("no answer in time").flatten() {
+        match check(&server, &health, http2).await {
             Ok(()) => {
                 (passes, failures) = (passes.saturating_add(1), 0);
                 if passes >= health.rise.get() {
@@ -39,32 +39,42 @@ pub async fn run(server: Arc<Server>, health: Health, http2: bool) {
 }
 
 async fn check(server: &Server, health: &Health, http2: bool) -> Result<()> {
-    let socket = TokioIo::new(server.dialer.dial(http2).await?);
-    let host = health.host.as_ref().unwrap_or(&server.host);
-    let request = Request::builder().header(header::USER_AGENT, "sidegate-health");
-    // Each connection's task ends when its sender is dropped.
-    let response = if http2 {
-        let uri = Uri::builder()
-            .scheme(server.dialer.scheme())
-            .authority(host.as_bytes())
-            .path_and_query(health.path.clone())
-            .build()?;
-        let (mut sender, connection) = http2::handshake(TokioExecutor::new(), socket).await?;
-        tokio::spawn(connection);
-        sender.send_request(request.uri(uri).body(Empty::<Bytes>::new())?).await?
-    } else {
-        let request = request
-            .uri(health.path.clone())
-            .header(header::HOST, host)
-            .header(header::CONNECTION, "close");
-        let (mut sender, connection) = http1::handshake(socket).await?;
-        tokio::spawn(connection);
-        sender.send_request(request.body(Empty::<Bytes>::new())?).await?
-    };
-    ensure!(
-        response.status().is_success() || response.status().is_redirection(),
-        "it answered {}",
-        response.status()
-    );
+    let headers = health.host.iter().map(|host| (header::HOST, host.clone())).collect();
+    let status = fetch(server, &health.path, headers, http2, health.timeout.0).await?.status;
+    ensure!(status.is_success() || status.is_redirection(), "it answered {status}");
     Ok(())
+}
+
+/// GETs a path, and returns once the whole answer has come.
+pub async fn fetch(
+    server: &Server,
+    path: &PathAndQuery,
+    headers: HeaderMap,
+    http2: bool,
+    timeout: Duration,
+) -> Result<Parts> {
+    let (mut head, ()) = Request::get(path.clone()).body(())?.into_parts();
+    head.headers = headers;
+    head.headers.entry(header::HOST).or_insert(server.host.clone());
+    head.headers.insert(header::USER_AGENT, HeaderValue::from_static("sidegate"));
+    address_to(&mut head, server, http2, false).ok().context("the host is not valid")?;
+    let mut request = Request::from_parts(head, Empty::<Bytes>::new());
+    let exchange = async {
+        let socket = TokioIo::new(server.dialer.dial(http2, std::convert::identity).await?);
+        // Each connection's task ends when its sender and its answer are dropped.
+        let response = if http2 {
+            let (mut sender, connection) = http2::handshake(TokioExecutor::new(), socket).await?;
+            tokio::spawn(connection);
+            sender.send_request(request).await?
+        } else {
+            request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            let (mut sender, connection) = http1::handshake(socket).await?;
+            tokio::spawn(connection);
+            sender.send_request(request).await?
+        };
+        let (head, mut body) = response.into_parts();
+        while body.frame().await.transpose()?.is_some() {}
+        Ok(head)
+    };
+    tokio::time::timeout(timeout, exchange).await.context("no answer in time")?
 }

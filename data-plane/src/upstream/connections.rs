@@ -1,7 +1,7 @@
 //! One worker's connections to one server.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     io,
     rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -11,8 +11,11 @@ use std::{
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioIo, TokioTimer};
 
-use super::{http1::Http1, server::Server};
-use crate::{request::upload::UploadBody, worker::LocalExecutor};
+use super::{dial::Socket, http1::Http1, server::Server};
+use crate::{
+    request::upload::UploadBody,
+    worker::{LocalExecutor, outbox::Batched},
+};
 
 pub const SWEEP_EVERY: Duration = Duration::from_millis(500);
 const MAX_IDLE: usize = 512;
@@ -37,7 +40,15 @@ pub struct Connections {
 
 pub struct Http2 {
     pub sender: http2::SendRequest<UploadBody>,
-    idle_sweeps: std::cell::Cell<u32>,
+    idle_sweeps: Cell<u32>,
+    /// It failed a request and takes no new ones. Its other streams go on.
+    pub retired: Cell<bool>,
+}
+
+impl Http2 {
+    fn is_usable(&self) -> bool {
+        !self.retired.get() && !self.sender.is_closed()
+    }
 }
 
 pub enum Channel {
@@ -89,18 +100,27 @@ impl Connections {
         }
     }
 
-    pub async fn open(&self, http2: bool) -> io::Result<Channel> {
+    async fn dial(&self, http2: bool) -> io::Result<Socket> {
+        let socket = self.server.dialer.dial(http2, |socket| Batched::new(socket, None)).await?;
+        self.server.canary.connections.fetch_add(1, Relaxed);
+        Ok(Box::new(socket))
+    }
+
+    /// Also says whether the connection is one that was open already, as an HTTP/2 one may be.
+    pub async fn open(&self, http2: bool) -> io::Result<(Channel, bool)> {
         if !http2 {
-            return Http1::handshake(self.server.dialer.dial(false).await?)
-                .await
-                .map(Channel::Http1)
-                .map_err(io::Error::other);
+            return Ok((
+                Channel::Http1(
+                    Http1::handshake(self.dial(false).await?).await.map_err(io::Error::other)?,
+                ),
+                false,
+            ));
         }
         let mut open = self.http2.lock().await;
         if let Some(channel) = with_room(&open) {
-            return Ok(channel);
+            return Ok((channel, true));
         }
-        let socket = TokioIo::new(self.server.dialer.dial(true).await?);
+        let socket = TokioIo::new(self.dial(true).await?);
         let mut builder = http2::Builder::new(LocalExecutor);
         // The connection's window covers all its streams', so one slow client cannot stall the others.
         builder
@@ -113,22 +133,15 @@ impl Connections {
             .await
             .map_err(io::Error::other)?;
         tokio::task::spawn_local(connection);
-        let connection = Rc::new(Http2 { sender, idle_sweeps: 0.into() });
+        let connection = Rc::new(Http2 { sender, idle_sweeps: 0.into(), retired: false.into() });
         open.push(connection.clone());
-        Ok(Channel::Http2(connection))
+        Ok((Channel::Http2(connection), false))
     }
 
     pub fn give_back(&self, mut connection: Box<Http1>) {
         if connection.is_idle() && self.idle.borrow().len() < MAX_IDLE {
             connection.idle_sweeps = 0;
             self.idle.borrow_mut().push(connection);
-        }
-    }
-
-    /// Keeps new requests off a connection that failed one. Its other streams go on.
-    pub fn retire(&self, connection: &Rc<Http2>) {
-        if let Ok(mut open) = self.http2.try_lock() {
-            open.retain(|other| !Rc::ptr_eq(other, connection));
         }
     }
 
@@ -143,7 +156,7 @@ impl Connections {
                 connection
                     .idle_sweeps
                     .update(|sweeps| if Rc::strong_count(connection) > 1 { 0 } else { sweeps + 1 });
-                connection.idle_sweeps.get() < IDLE_SWEEPS && !connection.sender.is_closed()
+                connection.idle_sweeps.get() < IDLE_SWEEPS && connection.is_usable()
             });
         }
     }
@@ -151,7 +164,7 @@ impl Connections {
 
 fn with_room(open: &[Rc<Http2>]) -> Option<Channel> {
     let connection = open.iter().find(|connection| {
-        Rc::strong_count(connection) <= HTTP2_STREAMS && !connection.sender.is_closed()
+        Rc::strong_count(connection) <= HTTP2_STREAMS && connection.is_usable()
     })?;
     connection.idle_sweeps.set(0);
     Some(Channel::Http2(connection.clone()))

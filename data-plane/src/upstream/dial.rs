@@ -1,19 +1,27 @@
 //! Opens connections to a server: TCP or a Unix socket, with or without TLS.
 
-use std::{io, net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{
+    io::{self, ErrorKind, IoSlice},
+    net::SocketAddr,
+    path::PathBuf,
+    pin::Pin,
+    sync::Arc,
+    task::{self, Poll},
+};
 
 use anyhow::{Context, Result, ensure};
 use rustls::{ClientConfig, RootCertStore, pki_types::ServerName};
 use sidegate_shared::{certificates, policy::UpstreamTls};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{TcpStream, UnixStream},
 };
 use tokio_rustls::TlsConnector;
+use tokio_util::either::Either;
 
-pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
+impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
 
 pub type Socket = Box<dyn Duplex>;
 
@@ -67,19 +75,87 @@ impl Dialer {
         }
     }
 
-    pub async fn dial(&self, http2: bool) -> io::Result<Socket> {
+    /// `wrap` goes around a TCP socket, and under TLS.
+    pub async fn dial<S: Duplex>(
+        &self,
+        http2: bool,
+        wrap: fn(TcpStream) -> S,
+    ) -> io::Result<impl Duplex + use<S>> {
         let tcp = async |address| {
             TcpStream::connect(address)
                 .await
-                .and_then(|socket| socket.set_nodelay(true).map(|()| socket))
+                .and_then(|socket| socket.set_nodelay(true).map(|()| wrap(socket)))
         };
         Ok(match self {
-            Self::Tcp(address) => Box::new(tcp(address).await?),
-            Self::Unix(path) => Box::new(UnixStream::connect(path).await?),
+            Self::Tcp(address) => Either::Left(tcp(*address).await?),
+            Self::Unix(path) => Either::Right(Either::Left(UnixStream::connect(path).await?)),
             Self::Tls(address, tls) => {
                 let connector = if http2 { &tls.http2 } else { &tls.http1 };
-                Box::new(connector.connect(tls.name.clone(), tcp(address).await?).await?)
+                Either::Right(Either::Right(Box::new(
+                    connector.connect(tls.name.clone(), tcp(*address).await?).await?,
+                )))
             }
         })
+    }
+}
+
+/// Lets HTTP/1 read an answer from a server that closes abruptly: one that refuses an
+/// upload without reading it, or ends TLS without `close_notify`.
+pub struct Forgiving(pub Socket);
+
+/// The read side has the answer, or else the error.
+fn unless_closed<T>(written: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
+    match written {
+        Poll::Ready(Err(error))
+            if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
+        {
+            Poll::Pending
+        }
+        other => other,
+    }
+}
+
+impl AsyncRead for Forgiving {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut task::Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(cx, buffer).map(|read| {
+            read.or_else(
+                |error| if error.kind() == ErrorKind::UnexpectedEof { Ok(()) } else { Err(error) },
+            )
+        })
+    }
+}
+
+impl AsyncWrite for Forgiving {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut task::Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        unless_closed(Pin::new(&mut self.0).poll_write(cx, bytes))
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut task::Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        unless_closed(Pin::new(&mut self.0).poll_write_vectored(cx, slices))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<()>> {
+        unless_closed(Pin::new(&mut self.0).poll_flush(cx))
+    }
+
+    /// The socket is dropped next, which closes it.
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut task::Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
     }
 }

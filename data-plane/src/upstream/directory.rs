@@ -91,6 +91,7 @@ impl Directory {
                 balance,
                 timeouts,
                 protocol,
+                holds_sessions: settings.is_services_own,
                 turn: AtomicU64::new(0),
             };
             for upstream in &settings.upstreams {

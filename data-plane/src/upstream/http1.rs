@@ -17,8 +17,8 @@ use futures_util::task::AtomicWaker;
 use hyper::client::conn::http1::{Builder, Connection, Parts, SendRequest};
 use hyper_util::rt::TokioIo;
 
-use super::dial::Socket;
-use crate::request::upload::UploadBody;
+use super::dial::{Forgiving, Socket};
+use crate::request::{headers::MAX_HEADER_LINES, upload::UploadBody};
 
 /// Bounds a response's header, and how much of its body is read ahead.
 const BUFFER_BYTES: usize = 256 << 10;
@@ -43,8 +43,8 @@ impl Wake for Relay {
 pub struct Http1 {
     pub sender: SendRequest<UploadBody>,
     /// Taken apart when it ends, which is when hyper hands back a request that it never began to send.
-    connection: Option<Connection<TokioIo<Socket>, UploadBody>>,
-    remains: Option<Parts<TokioIo<Socket>>>,
+    connection: Option<Connection<TokioIo<Forgiving>, UploadBody>>,
+    remains: Option<Parts<TokioIo<Forgiving>>>,
     relay: Arc<Relay>,
     waker: Waker,
     /// How many sweeps have found it idle.
@@ -57,8 +57,9 @@ impl Http1 {
         builder
             .title_case_headers(true)
             .max_buf_size(BUFFER_BYTES)
+            .max_headers(MAX_HEADER_LINES)
             .allow_spaces_after_header_name_in_responses(true);
-        let (sender, connection) = builder.handshake(TokioIo::new(socket)).await?;
+        let (sender, connection) = builder.handshake(TokioIo::new(Forgiving(socket))).await?;
         let relay =
             Arc::new(Relay { woken: AtomicBool::new(true), waiting_task: AtomicWaker::new() });
         Ok(Box::new(Self {
@@ -112,7 +113,7 @@ impl Http1 {
     }
 
     /// After a 101: the socket, and what was read past the response.
-    pub fn into_parts(self) -> Option<Parts<TokioIo<Socket>>> {
+    pub fn into_parts(self) -> Option<Parts<TokioIo<Forgiving>>> {
         self.remains.or(self.connection.map(Connection::into_parts))
     }
 }

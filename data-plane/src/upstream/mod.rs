@@ -1,7 +1,7 @@
 //! The servers behind the sidecar: finding them, choosing one, connecting, and watching their health.
 
 pub mod balance;
-mod checks;
+pub mod checks;
 pub mod connections;
 pub mod dial;
 pub mod directory;

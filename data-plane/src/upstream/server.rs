@@ -9,17 +9,33 @@ use std::{
 };
 
 use http::HeaderValue;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::dial::Dialer;
+use crate::sessions::handover::Canary;
 
 /// As nginx's `fail_timeout`.
 const EJECTED_MS: u64 = 10_000;
 /// One slow or broken request may be the request's fault.
 const FAILURES_TO_EJECT: u32 = 3;
 
-fn clock_ms() -> u64 {
+/// Milliseconds on a monotonic clock.
+pub fn ms_at(time: Instant) -> u64 {
     static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
-    ORIGIN.elapsed().as_millis() as u64
+    let elapsed = time.saturating_duration_since(*ORIGIN);
+    elapsed.as_secs() * 1000 + u64::from(elapsed.subsec_millis())
+}
+
+pub fn clock_ms() -> u64 {
+    ms_at(Instant::now())
+}
+
+/// The same on every sidecar that means the same server. A local address means another one on each host and in each pod.
+fn token(address: &str, dialer: &Dialer) -> u64 {
+    let local = !matches!(dialer, Dialer::Tcp(socket) | Dialer::Tls(socket, _) if !socket.ip().is_loopback());
+    let place =
+        local.then(|| (gethostname::gethostname(), std::fs::read_link("/proc/self/ns/net").ok()));
+    xxh3_64(format!("{address} {place:?}").as_bytes())
 }
 
 pub struct Server {
@@ -30,6 +46,9 @@ pub struct Server {
     pub host: HeaderValue,
     pub dialer: Dialer,
     pub in_flight: InFlight,
+    /// Its name in the affinity cookie.
+    pub token: u64,
+    pub canary: Canary,
     failing_checks: AtomicBool,
     /// 0 when it is not ejected.
     ejected_until: AtomicU64,
@@ -44,6 +63,8 @@ pub struct InFlight(pub AtomicU64);
 impl Server {
     pub fn new(upstream: String, address: String, host: HeaderValue, dialer: Dialer) -> Self {
         Self {
+            token: token(&address, &dialer),
+            canary: Canary::default(),
             upstream,
             address,
             host,

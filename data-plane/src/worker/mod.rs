@@ -2,6 +2,7 @@
 
 pub mod accept;
 pub mod alarms;
+pub mod outbox;
 
 use std::{
     cell::{Cell, RefCell, RefMut},
@@ -9,15 +10,20 @@ use std::{
     sync::Arc,
 };
 
-use arc_swap::{ArcSwapOption, Cache};
+use arc_swap::{ArcSwap, ArcSwapOption, Cache};
 use bytes::BytesMut;
-use sidegate_shared::{blacklist::Verdict, time::now_ms};
+use sidegate_proto::SessionUse;
+use sidegate_shared::{
+    blacklist::Verdict,
+    sessions::{IdHash, Session, SessionMap},
+    time::now_ms,
+};
 use tokio::{sync::Notify, task::spawn_local};
 
 use self::alarms::Alarms;
 use crate::{
     Sidecar,
-    metrics::Counts,
+    metrics::{Bound, Counts},
     snapshot::{Policy, Snapshot},
     upstream::connections::{Connections, SWEEP_EVERY},
 };
@@ -35,6 +41,9 @@ pub struct Worker {
     pub request_ids: Cell<u128>,
     snapshot: RefCell<SnapshotCache>,
     routing: RefCell<Option<Rc<Routing>>>,
+    sessions: RefCell<Cache<Arc<ArcSwap<SessionMap>>, Arc<SessionMap>>>,
+    /// Since the last report: the sessions that were used, and the hits and misses.
+    session_use: RefCell<(Vec<IdHash>, u64, u64)>,
 }
 
 /// A policy, with this worker's connections to each of its servers.
@@ -47,6 +56,8 @@ impl Worker {
     pub fn start(sidecar: Arc<Sidecar>, counts: Arc<Counts>) -> Rc<Self> {
         let worker = Rc::new(Self {
             snapshot: RefCell::new(Cache::new(sidecar.snapshot.clone())),
+            sessions: RefCell::new(Cache::new(sidecar.sessions.map.clone())),
+            session_use: RefCell::default(),
             sidecar,
             counts,
             alarms: Rc::default(),
@@ -64,6 +75,26 @@ impl Worker {
     pub fn with_snapshot<T>(&self, work: impl FnOnce(Option<&Snapshot>) -> T) -> T {
         let mut cache: RefMut<'_, SnapshotCache> = self.snapshot.borrow_mut();
         work(cache.load().as_deref())
+    }
+
+    pub fn session(&self, hash: IdHash) -> Option<Session> {
+        self.sessions.borrow_mut().load().get(hash).cloned()
+    }
+
+    pub fn count_session(&self, hit: bool, used: Option<IdHash>) {
+        let (hashes, hits, misses) = &mut *self.session_use.borrow_mut();
+        hashes.extend(used);
+        *(if hit { hits } else { misses }) += 1;
+    }
+
+    fn report_sessions(&self) {
+        let (mut hashes, hits, misses) = self.session_use.take();
+        hashes.sort_unstable();
+        hashes.dedup();
+        let hashes = hashes.into_iter().flat_map(IdHash::to_bytes).collect();
+        if hits + misses > 0 && !self.sidecar.sessions.report(SessionUse { hashes, hits, misses }) {
+            self.sidecar.metrics.bound_reached(Bound::SessionReport);
+        }
     }
 
     pub fn routing(&self, policy: &Arc<Policy>) -> Rc<Routing> {
@@ -108,6 +139,8 @@ impl Worker {
     async fn keep_house(self: Rc<Self>) {
         loop {
             tokio::time::sleep(SWEEP_EVERY).await;
+            self.report_sessions();
+            self.sessions.borrow_mut().load();
             if let Some(routing) =
                 self.with_snapshot(|snapshot| Some(self.routing(&snapshot?.policy)))
             {

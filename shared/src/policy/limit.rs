@@ -45,6 +45,7 @@ impl Limit {
 pub enum KeyPart {
     Ip,
     Path,
+    User,
     Header(HeaderName),
 }
 
@@ -58,8 +59,9 @@ impl TryFrom<String> for KeyPart {
         ) {
             ("ip", _) => Ok(Self::Ip),
             ("path", _) => Ok(Self::Path),
+            ("user", _) => Ok(Self::User),
             (_, Some(name)) => Ok(Self::Header(name)),
-            _ => Err(format!("key {text:?}: it must be ip, path or header:NAME")),
+            _ => Err(format!("key {text:?}: it must be ip, path, user or header:NAME")),
         }
     }
 }

@@ -2,6 +2,7 @@
 //! sends it to the service's sidecars, which read it with the same types.
 
 mod limit;
+mod sessions;
 mod units;
 mod upstream;
 
@@ -14,6 +15,7 @@ use serde::Deserialize;
 use self::upstream::PartialTimeouts;
 pub use self::{
     limit::{AutoBan, KeyPart, Limit, Rate, Scope},
+    sessions::{Access, CookieFormat, Sessions},
     units::{Period, Size},
     upstream::{
         Address, Balance, Health, HostPattern, Pool, Protocol, Route, Timeouts, Upstream,
@@ -51,6 +53,7 @@ pub struct Service {
     pub refusal: Refusal,
     #[serde(default)]
     pub bounds: Bounds,
+    pub sessions: Option<Sessions>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -140,6 +143,7 @@ impl Service {
             protocol: self.protocol,
             tls: self.upstream_tls.clone(),
             health: self.health.clone(),
+            is_services_own: true,
         };
         let mut pools = self.routes.iter().map(|route| route.pool(&own)).collect_vec();
         pools.push(own);
@@ -185,7 +189,15 @@ impl Service {
                 .all(|other| (&other.host, &other.path) != (&route.host, &route.path));
             Invalid::unless(unique, &place, "an earlier route has the same host and path")?;
         }
+        self.sessions.iter().try_for_each(Sessions::validate)?;
+        let knows_users =
+            self.sessions.as_ref().is_some_and(|sessions| sessions.user_field.is_some());
         for (index, limit) in self.limits.iter().enumerate() {
+            Invalid::unless(
+                knows_users || !limit.key.contains(&KeyPart::User),
+                &[&"limits", &index, &"key"],
+                "a limit on user needs sessions with a user_field",
+            )?;
             let unique = self.limits[..index].iter().all(|other| other.name != limit.name);
             Invalid::unless(
                 unique,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::{HeaderValue, StatusCode};
+use http::{HeaderValue, StatusCode, uri::PathAndQuery};
 use serde::{Deserialize, Deserializer, de::Error};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
@@ -64,4 +64,20 @@ pub(super) fn header_value<'de, D: Deserializer<'de>>(
     text.parse()
         .map(Some)
         .map_err(|_| D::Error::custom(format!("{text:?} cannot be a header's value")))
+}
+
+pub(super) fn request_target<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<PathAndQuery, D::Error> {
+    let text = String::deserialize(input)?;
+    let target = text.parse().ok().filter(|_| text.starts_with('/'));
+    target.ok_or_else(|| {
+        D::Error::custom(format!("path {text:?}: write a path such as \"/healthz\""))
+    })
+}
+
+pub(super) fn optional_target<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Option<PathAndQuery>, D::Error> {
+    request_target(input).map(Some)
 }

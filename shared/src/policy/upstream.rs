@@ -23,6 +23,8 @@ pub struct Pool {
     pub protocol: Protocol,
     pub tls: UpstreamTls,
     pub health: Option<Health>,
+    /// Its upstreams are the service's own, which are the ones that hold sessions.
+    pub is_services_own: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -50,6 +52,7 @@ impl Route {
             protocol: self.protocol.unwrap_or(service.protocol),
             tls: self.upstream_tls.as_ref().unwrap_or(&service.tls).clone(),
             health: self.health.as_ref().or(health).cloned(),
+            is_services_own: self.upstreams.is_none(),
         }
     }
 }
@@ -261,7 +264,7 @@ pub struct UpstreamTls {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Health {
-    #[serde(deserialize_with = "request_target")]
+    #[serde(deserialize_with = "units::request_target")]
     pub path: PathAndQuery,
     #[serde(deserialize_with = "units::header_value")]
     pub host: Option<HeaderValue>,
@@ -286,14 +289,6 @@ impl Default for Health {
             rise: twice,
         }
     }
-}
-
-fn request_target<'de, D: Deserializer<'de>>(input: D) -> Result<PathAndQuery, D::Error> {
-    let text = String::deserialize(input)?;
-    let target = text.parse().ok().filter(|_| text.starts_with('/'));
-    target.ok_or_else(|| {
-        de::Error::custom(format!("path {text:?}: write a path such as \"/healthz\""))
-    })
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use std::sync::{
 use sidegate_proto::{
     self as pb,
     admin_client::AdminClient,
+    cache_client::CacheClient,
     connect::{Bearer, ClientTls, Secret},
     notice, report,
     stream_client::StreamClient,
@@ -33,6 +34,11 @@ fn open(url: &str, token: &str) -> (Channel, Bearer) {
 pub fn admin(url: &str, token: &str) -> Admin {
     let (channel, bearer) = open(url, token);
     AdminClient::with_interceptor(channel, bearer)
+}
+
+pub fn cache(url: &str, token: &str) -> CacheClient<InterceptedService<Channel, Bearer>> {
+    let (channel, bearer) = open(url, token);
+    CacheClient::with_interceptor(channel, bearer)
 }
 
 pub fn ban_request(target: &str) -> pb::AddRequest {

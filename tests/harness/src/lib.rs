@@ -8,5 +8,6 @@ pub mod nginx;
 pub mod process;
 pub mod redis;
 pub mod relay;
+pub mod tomcat;
 pub mod upstream;
 pub mod wait;

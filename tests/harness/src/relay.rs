@@ -16,6 +16,8 @@ struct Settings {
     silent: bool,
     /// Each connection is closed once it has carried this much towards its client.
     byte_limit: usize,
+    last_words: Option<&'static str>,
+    ambush: Option<(&'static str, Box<dyn FnOnce() + Send>)>,
 }
 
 pub struct Relay {
@@ -26,7 +28,13 @@ pub struct Relay {
 
 impl Relay {
     pub fn to(to: SocketAddr) -> Self {
-        let settings = Arc::new(Mutex::new(Settings { to, silent: false, byte_limit: usize::MAX }));
+        let settings = Arc::new(Mutex::new(Settings {
+            to,
+            silent: false,
+            byte_limit: usize::MAX,
+            last_words: None,
+            ambush: None,
+        }));
         let shared = settings.clone();
         let server = Server::start(free_address(), move |client| {
             let to = shared.lock().to;
@@ -48,6 +56,20 @@ impl Relay {
         self.settings.lock().silent = silent;
     }
 
+    /// Passes on the next bytes that hold this text, and nothing after them.
+    pub fn fall_silent_after(&self, text: &'static str) {
+        self.settings.lock().last_words = Some(text);
+    }
+
+    /// Runs `action` just before the next bytes that hold this text are passed on.
+    pub fn before(&self, text: &'static str, action: impl FnOnce() + Send + 'static) {
+        self.settings.lock().ambush = Some((text, Box::new(action)));
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.settings.lock().silent
+    }
+
     pub fn set_byte_limit(&self, limit: usize) {
         self.settings.lock().byte_limit = limit;
     }
@@ -63,6 +85,16 @@ fn pump(mut from: &TcpStream, mut to: &TcpStream, settings: &Mutex<Settings>, li
     while let Ok(count @ 1..) = from.read(&mut buffer) {
         carried += count;
         let Settings { silent, byte_limit, .. } = *settings.lock();
+        {
+            let settings = &mut *settings.lock();
+            let holds = |text: &str| String::from_utf8_lossy(&buffer[..count]).contains(text);
+            settings.silent |= settings.last_words.take_if(|words| holds(words)).is_some();
+            settings
+                .ambush
+                .take_if(|(text, _)| holds(text))
+                .into_iter()
+                .for_each(|(_, action)| action());
+        }
         if !silent && ((limited && carried > byte_limit) || to.write_all(&buffer[..count]).is_err())
         {
             break;

@@ -1,0 +1,98 @@
+//! The tables of the config file that only the control plane reads.
+
+use std::path::PathBuf;
+
+use jiff::{fmt::temporal::DateTimeParser, tz::TimeZone};
+use serde::Deserialize;
+
+use crate::auth::Role;
+
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct RedisConfig {
+    pub url: String,
+    /// More nodes to find a cluster by.
+    pub seeds: Vec<String>,
+    /// When given, the host of `url` is the name that they know the primary by.
+    pub sentinels: Vec<String>,
+    pub password_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub prefix: String,
+}
+
+impl Default for RedisConfig {
+    fn default() -> Self {
+        Self {
+            url: String::new(),
+            seeds: Vec::new(),
+            sentinels: Vec::new(),
+            password_file: None,
+            ca_file: None,
+            cert_file: None,
+            key_file: None,
+            prefix: "sidegate".to_owned(),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct BlacklistConfig {
+    pub redis_sets: Vec<SetConfig>,
+    pub dry_run_lists: Vec<String>,
+    pub max_auto_bans: usize,
+}
+
+impl Default for BlacklistConfig {
+    fn default() -> Self {
+        Self { redis_sets: Vec::new(), dry_run_lists: Vec::new(), max_auto_bans: 100_000 }
+    }
+}
+
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SetConfig {
+    pub key: String,
+    pub tag_key: Option<String>,
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct TokenConfig {
+    pub name: String,
+    pub role: Role,
+    pub file: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct StatsConfig {
+    /// Where a day begins and ends.
+    pub time_zone: Zone,
+    pub sample_percent: f64,
+    /// What apps may read through the cache API.
+    pub key_prefixes: Vec<String>,
+}
+
+impl Default for StatsConfig {
+    fn default() -> Self {
+        Self { time_zone: Zone(TimeZone::UTC), sample_percent: 100.0, key_prefixes: Vec::new() }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Zone(pub TimeZone);
+
+impl TryFrom<String> for Zone {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let zone = DateTimeParser::new().parse_time_zone(&text);
+        zone.map(Self).map_err(|_| format!("time zone {text:?}: write a name such as Asia/Shanghai, or an offset such as +08:00"))
+    }
+}

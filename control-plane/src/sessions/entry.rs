@@ -1,0 +1,199 @@
+//! Reads and copies an app's entry, a hash or a string that holds JSON. Each script touches one key.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use itertools::Itertools;
+use serde_json::Value;
+use sidegate_shared::{policy::Sessions, time::millis};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::redis::link::Link;
+
+const MAX_USER_BYTES: usize = 256;
+const MAX_PERMISSIONS_BYTES: usize = 64 << 10;
+
+/// ARGV are the user field, the permissions field, and the TTL to extend to. An entry with no TTL is not given one.
+const READ: &str = r"
+local kind, values = redis.call('TYPE', KEYS[1]).ok, {}
+if kind == 'hash' then values = redis.call('HMGET', KEYS[1], ARGV[1], ARGV[2])
+elseif kind == 'string' then values = {redis.call('GET', KEYS[1])} end
+local ttl = redis.call('PTTL', KEYS[1])
+if ttl >= 0 and ttl < tonumber(ARGV[3]) then
+  redis.call('PEXPIRE', KEYS[1], ARGV[3])
+  ttl = tonumber(ARGV[3])
+end
+return {kind, ttl, values}
+";
+
+const READ_WHOLE: &str = r"
+local kind, values = redis.call('TYPE', KEYS[1]).ok, {}
+if kind == 'hash' then values = redis.call('HGETALL', KEYS[1])
+elseif kind == 'string' then values = {redis.call('GET', KEYS[1])} end
+return {kind, redis.call('PTTL', KEYS[1]), values}
+";
+
+/// ARGV are what `READ_WHOLE` returned. A hash's other fields stay.
+const WRITE: &str = r"
+if ARGV[1] == 'string' then redis.call('SET', KEYS[1], ARGV[3]) else
+  if redis.call('TYPE', KEYS[1]).ok ~= 'hash' then redis.call('DEL', KEYS[1]) end
+  for i = 3, #ARGV, 2 do redis.call('HSET', KEYS[1], ARGV[i], ARGV[i + 1]) end
+end
+if tonumber(ARGV[2]) >= 0 then redis.call('PEXPIRE', KEYS[1], ARGV[2]) else redis.call('PERSIST', KEYS[1]) end
+";
+
+fn script(body: &str, key: &str) -> redis::Cmd {
+    let mut command = redis::cmd("EVAL");
+    command.arg(body).arg(1).arg(key);
+    command
+}
+
+/// An entry that counts as logged in.
+#[derive(Debug, PartialEq)]
+pub struct Entry {
+    pub user: String,
+    pub permissions: String,
+    pub ttl: Option<Duration>,
+}
+
+pub async fn read(
+    link: &Link,
+    settings: &Sessions,
+    key: &str,
+    extend: bool,
+) -> Result<Option<Entry>> {
+    let mut read = script(READ, key);
+    let [user_field, permissions_field] = [&settings.user_field, &settings.permissions_field]
+        .map(|field| field.as_deref().unwrap_or_default());
+    read.arg(user_field)
+        .arg(permissions_field)
+        .arg(settings.idle_timeout.filter(|_| extend).map_or(0, |timeout| millis(timeout.0)));
+    let (kind, ttl, values): (String, i64, Vec<Option<Vec<u8>>>) = link.query(&read).await?;
+    Ok(interpret(settings, &kind, values).map(|(user, permissions)| Entry {
+        user,
+        permissions,
+        ttl: u64::try_from(ttl).ok().map(Duration::from_millis),
+    }))
+}
+
+fn interpret(
+    settings: &Sessions,
+    kind: &str,
+    values: Vec<Option<Vec<u8>>>,
+) -> Option<(String, String)> {
+    let [user, permissions] = match (kind, values.as_slice()) {
+        ("hash", [user, permissions]) => {
+            [user, permissions].map(|value| value.as_deref().map(field_value))
+        }
+        ("string", [Some(text)]) => {
+            let document: Value = serde_json::from_slice(text).unwrap_or_default();
+            [&settings.user_field, &settings.permissions_field].map(|field| {
+                let field = field.as_deref()?;
+                document
+                    .get(field)
+                    .or_else(|| field.split('.').try_fold(&document, |value, step| value.get(step)))
+                    .cloned()
+            })
+        }
+        _ => return None,
+    };
+    let user = if settings.any_entry { String::new() } else { user_name(user?)? };
+    let permissions = match permissions.filter(|_| settings.permissions_field.is_some()) {
+        // A comma inside one permission must not turn it into two.
+        Some(Value::Array(items)) => {
+            items.iter().filter_map(Value::as_str).filter(|item| !item.contains(',')).join(",")
+        }
+        Some(Value::String(list)) => list.split(',').map(str::trim).join(","),
+        Some(Value::Number(level)) => level.to_string(),
+        _ => String::new(),
+    };
+    Some((
+        user,
+        Some(permissions)
+            .filter(|permissions| permissions.len() <= MAX_PERMISSIONS_BYTES)
+            .unwrap_or_default(),
+    ))
+}
+
+/// A hash's field is plain text, JSON from a serializer, or bytes from one such as Java's.
+fn field_value(bytes: &[u8]) -> Value {
+    let Ok(text) = str::from_utf8(bytes) else { return Value::String(stand_in(bytes)) };
+    serde_json::from_str(text)
+        .ok()
+        .filter(|value: &Value| !value.is_number())
+        .unwrap_or_else(|| text.into())
+}
+
+fn stand_in(bytes: &[u8]) -> String {
+    format!("opaque-{:016x}", xxh3_64(bytes))
+}
+
+/// What is not a short plain name may hold secrets, and cannot be a header's value, so it is only hashed.
+fn user_name(value: Value) -> Option<String> {
+    let name = match value {
+        Value::Null | Value::Bool(false) => return None,
+        Value::Object(fields) if fields.is_empty() => return None,
+        Value::Array(items) if items.is_empty() => return None,
+        Value::Object(_) | Value::Array(_) => return Some(stand_in(value.to_string().as_bytes())),
+        Value::String(name) => name,
+        other => other.to_string(),
+    };
+    let plain =
+        name.len() <= MAX_USER_BYTES && !name.contains(char::is_control) && name.trim() == name;
+    (!name.is_empty()).then(|| if plain { name } else { stand_in(name.as_bytes()) })
+}
+
+/// A key's type, TTL in milliseconds, and its value or its fields and values.
+pub async fn read_whole(link: &Link, key: &str) -> Result<(String, i64, Vec<Vec<u8>>)> {
+    link.query(&script(READ_WHOLE, key)).await
+}
+
+/// Returns whether there was anything to copy.
+pub async fn copy(link: &Link, from: &str, to: &str) -> Result<bool> {
+    let (kind, ttl, values) = read_whole(link, from).await?;
+    if !values.is_empty() {
+        link.query::<()>(script(WRITE, to).arg(kind).arg(ttl).arg(&values)).await?;
+    }
+    Ok(!values.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_entry_that_names_a_user_is_a_login() {
+        let settings: Sessions =
+            toml::from_str("user_field = 'passport.user'\npermissions_field = 'roles'").unwrap();
+        let read = |kind, values: &[&str]| {
+            let values = values.iter().map(|value| Some(value.as_bytes().to_vec())).collect();
+            interpret(&settings, kind, values)
+                .map(|(user, permissions)| format!("{user} {permissions}"))
+        };
+        assert_eq!(read("hash", &["alice", "admin, editor"]).unwrap(), "alice admin,editor");
+        assert_eq!(read("hash", &["\"alice\"", r#"["admin","a,b"]"#]).unwrap(), "alice admin");
+        assert_eq!(read("hash", &["1e3", ""]).unwrap(), "1e3 ");
+        assert_eq!(
+            read("string", &[r#"{"passport":{"user":42},"roles":["admin"]}"#]).unwrap(),
+            "42 admin"
+        );
+        for secretive in [
+            read("string", &[r#"{"passport":{"user":{"password":"x"}}}"#]),
+            read("hash", &["a\r\nX-Admin: 1", ""]),
+        ] {
+            assert!(secretive.unwrap().starts_with("opaque-"));
+        }
+        for anonymous in [
+            r#"{"passport":{}}"#,
+            r#"{"passport":{"user":null}}"#,
+            r#"{"passport":{"user":""}}"#,
+            "a:1:{php}",
+        ] {
+            assert_eq!(read("string", &[anonymous]), None);
+        }
+        assert_eq!(
+            [read("hash", &["null", "admin"]), read("hash", &["", "admin"]), read("set", &[])],
+            [None, None, None]
+        );
+    }
+}

@@ -1,0 +1,160 @@
+//! Sessions: what apps write to Redis, kept in memory for the sidecars, and moved or killed at their word.
+
+pub mod api;
+pub mod entry;
+mod moves;
+pub mod stream;
+mod table;
+mod watch;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::Result;
+use sidegate_shared::{policy::Sessions, sessions::IdHash};
+use tokio::{
+    sync::{Mutex, MutexGuard, Notify},
+    task::JoinSet,
+};
+use tonic::Status;
+
+use self::table::Table;
+use crate::{
+    Plane,
+    config::Config,
+    redis::{
+        link::Link,
+        pushes::{Bell, Interest, Pushes},
+    },
+};
+
+/// One service's sessions.
+pub struct Keeper {
+    service: String,
+    settings: Sessions,
+    link: Arc<Link>,
+    table: Table,
+    pushes: Arc<Pushes>,
+    bell: Arc<Bell>,
+    /// Ids to read again, and whether their use extends their life.
+    queue: parking_lot::Mutex<std::collections::HashMap<String, bool>>,
+    queued: Notify,
+    /// Held while an id is moved or killed.
+    changing: Stripes,
+    /// Held while an id is read and its result published, so an older read never lands last.
+    reading: Stripes,
+}
+
+struct Stripes(Vec<Mutex<()>>);
+
+impl Stripes {
+    fn new() -> Self {
+        Self((0..1024).map(|_| Mutex::new(())).collect())
+    }
+
+    async fn lock(&self, hash: IdHash) -> MutexGuard<'_, ()> {
+        self.0[hash.1 as usize % self.0.len()].lock().await
+    }
+}
+
+/// The keepers of the active control plane. Their work stops when this is dropped.
+pub struct Keepers {
+    by_service: BTreeMap<String, Arc<Keeper>>,
+    _tasks: JoinSet<()>,
+}
+
+fn gated(config: &Config) -> impl Iterator<Item = (&String, &Sessions)> {
+    config.services.iter().filter_map(|(name, service)| {
+        Some((name, service.sessions.as_ref().filter(|sessions| sessions.key.is_some())?))
+    })
+}
+
+/// The settings that a keeper depends on. A change of paths or rules leaves it running.
+fn storage(settings: &Sessions) -> impl PartialEq + '_ {
+    (
+        &settings.key,
+        &settings.user_field,
+        &settings.permissions_field,
+        settings.idle_timeout,
+        settings.dead_for,
+    )
+}
+
+impl Keepers {
+    pub fn fit(&self, config: &Config) -> bool {
+        let running =
+            self.by_service.iter().map(|(name, keeper)| (name, storage(&keeper.settings)));
+        running.eq(gated(config).map(|(name, settings)| (name, storage(settings))))
+    }
+
+    /// Returns once the dead ids are read, since nobody may be let in without them.
+    pub async fn start(plane: &Arc<Plane>, link: &Arc<Link>, config: &Config) -> Result<Self> {
+        let (mut by_service, mut tasks) = (BTreeMap::new(), JoinSet::new());
+        for (service, settings) in gated(config) {
+            let (bell, prefix) =
+                (Arc::<Bell>::default(), settings.key_parts().unwrap_or_default().0.to_owned());
+            let keeper = Arc::new(Keeper {
+                service: service.clone(),
+                settings: settings.clone(),
+                link: link.clone(),
+                table: Table::default(),
+                pushes: Arc::new(Pushes::new(vec![Interest {
+                    name: prefix,
+                    is_prefix: true,
+                    bell: bell.clone(),
+                }])),
+                bell,
+                queue: Default::default(),
+                queued: Notify::new(),
+                changing: Stripes::new(),
+                reading: Stripes::new(),
+            });
+            link.discover_cluster().await;
+            keeper.load_tombstones().await?;
+            tasks.spawn(keeper.pushes.clone().listen(link.clone()));
+            tasks.spawn(keeper.clone().keep_current(plane.clone()));
+            tasks.spawn(keeper.clone().scan_at_start(plane.clone()));
+            by_service.insert(service.clone(), keeper);
+        }
+        Ok(Self { by_service, _tasks: tasks })
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Keeper>> {
+        self.by_service.values()
+    }
+}
+
+impl Plane {
+    fn keeper(&self, service: &str) -> Result<Arc<Keeper>, Status> {
+        self.engine.active()?;
+        let keepers = self.keepers.borrow().clone();
+        keepers.and_then(|keepers| keepers.by_service.get(service).cloned()).ok_or_else(|| {
+            Status::unavailable(format!(
+                "the sessions of service {service:?} are not being watched"
+            ))
+        })
+    }
+}
+
+impl Keeper {
+    pub fn watch_mode(&self) -> crate::redis::pushes::Mode {
+        self.pushes.mode()
+    }
+
+    pub fn live_count(&self) -> usize {
+        self.table.live_count()
+    }
+
+    fn key(&self, id: &str) -> String {
+        let (before, after) = self.settings.key_parts().unwrap_or_default();
+        format!("{before}{id}{after}")
+    }
+
+    fn id_in<'a>(&self, key: &'a [u8]) -> Option<&'a str> {
+        let (before, after) = self.settings.key_parts()?;
+        str::from_utf8(key)
+            .ok()?
+            .strip_prefix(before)?
+            .strip_suffix(after)
+            .filter(|id| sidegate_shared::sessions::is_id(id))
+    }
+}

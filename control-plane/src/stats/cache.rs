@@ -1,0 +1,219 @@
+//! Hits and misses for each scene and day, gathered in memory and added to Redis hashes once a second.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Result;
+use jiff::{Timestamp, ToSpan};
+use parking_lot::Mutex;
+use sidegate_proto::{self as pb, cache_server::Cache};
+use sidegate_shared::policy::{NAME_RULE, is_name};
+use tonic::{Request, Response, Status};
+
+use crate::{Plane, auth::Need, redis::link::Link, sessions::entry::read_whole};
+
+const MAX_SCENES: usize = 1000;
+const MAX_COUNT: u64 = 1 << 40;
+
+/// A scene, a day, "hit" or "miss", and the percentage that was sampled, in hundredths.
+type Slot = (String, String, &'static str, u32);
+
+#[derive(Default)]
+pub struct Scenes {
+    known: Mutex<HashSet<String>>,
+    unwritten: Mutex<BTreeMap<Slot, u64>>,
+}
+
+fn key(scene: &str, what: &str) -> String {
+    format!("stat:{{{scene}}}:{what}")
+}
+
+fn link(plane: &Plane) -> Result<Arc<Link>, Status> {
+    plane.link.load_full().ok_or_else(|| {
+        Status::failed_precondition("cache statistics are kept in Redis: add [redis] to the config")
+    })
+}
+
+fn unavailable(error: anyhow::Error) -> Status {
+    Status::unavailable(format!("{error:#}"))
+}
+
+impl Scenes {
+    fn admit(&self, plane: &Plane, scene: &str) -> Result<(), Status> {
+        if !is_name(scene) {
+            return Err(Status::invalid_argument(format!(
+                "scene {:?}: {NAME_RULE}",
+                scene.chars().take(70).collect::<String>()
+            )));
+        }
+        let mut known = self.known.lock();
+        if known.len() >= MAX_SCENES && !known.contains(scene) {
+            plane.metrics.bound_reached("scenes");
+            return Err(Status::resource_exhausted(format!(
+                "there can be at most {MAX_SCENES} scenes"
+            )));
+        }
+        known.insert(scene.to_owned());
+        Ok(())
+    }
+
+    pub fn count(&self, plane: &Plane, scene: &str, hits: u64, misses: u64) -> Result<(), Status> {
+        self.admit(plane, scene)?;
+        let settings = &plane.engine.view().config.stats;
+        let day = settings.time_zone.0.to_datetime(Timestamp::now()).strftime("%Y%m%d").to_string();
+        for (what, count) in [("hit", hits), ("miss", misses)] {
+            // Rounded up or down at random, so that small batches add up to the right share.
+            let sampled = (count.min(MAX_COUNT) as f64 * settings.sample_percent / 100.0
+                + fastrand::f64()) as u64;
+            if sampled > 0 {
+                let slot = (
+                    scene.to_owned(),
+                    day.clone(),
+                    what,
+                    (settings.sample_percent * 100.0).round() as u32,
+                );
+                *self.unwritten.lock().entry(slot).or_default() += sampled;
+            }
+        }
+        Ok(())
+    }
+
+    /// What fails is kept for the next time.
+    pub async fn write(&self, link: &Link) -> Result<()> {
+        let slots = self.unwritten.lock().clone();
+        for (slot, count) in slots {
+            let (scene, day, what, sample) = &slot;
+            link.query::<()>(redis::cmd("SADD").arg(link.own_key("scenes")).arg(scene)).await?;
+            if *sample < 10_000 {
+                link.query::<()>(
+                    redis::cmd("HSET")
+                        .arg(key(scene, "sample"))
+                        .arg(day)
+                        .arg(f64::from(*sample) / 100.0),
+                )
+                .await?;
+            }
+            link.query::<()>(redis::cmd("HINCRBY").arg(key(scene, what)).arg(day).arg(count))
+                .await?;
+            let mut unwritten = self.unwritten.lock();
+            let left = unwritten.remove(&slot).unwrap_or(0).saturating_sub(count);
+            unwritten.extend((left > 0).then_some((slot, left)));
+        }
+        Ok(())
+    }
+}
+
+pub async fn keep_written(plane: Arc<Plane>, link: Arc<Link>) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        plane.problems.track(
+            "redis statistics",
+            "cannot write cache statistics",
+            plane.scenes.write(&link).await,
+        );
+    }
+}
+
+pub async fn report(
+    plane: &Plane,
+    request: &pb::CacheStatsRequest,
+) -> Result<pb::CacheStatsResponse, Status> {
+    let (link, zone) = (link(plane)?, plane.engine.view().config.stats.time_zone.0.clone());
+    let today = zone.to_datetime(Timestamp::now()).date();
+    let count = if request.days == 0 { 7 } else { request.days.min(366) };
+    let days: Vec<_> = today.series(-1.day()).take(count as usize).collect();
+    let fields: Vec<_> = days.iter().map(|day| day.strftime("%Y%m%d").to_string()).collect();
+    let scenes: BTreeSet<String> = match request.scene.as_str() {
+        "" => link
+            .query(redis::cmd("SMEMBERS").arg(link.own_key("scenes")))
+            .await
+            .map_err(unavailable)?,
+        scene => [scene.to_owned()].into(),
+    };
+    let of_scene = async |scene: String| {
+        let read = async |what| {
+            link.query::<Vec<Option<f64>>>(redis::cmd("HMGET").arg(key(&scene, what)).arg(&fields))
+                .await
+        };
+        let (hits, misses, samples) = tokio::try_join!(read("hit"), read("miss"), read("sample"))?;
+        let rows = itertools::izip!(&days, hits, misses, samples)
+            .filter(|(_, hits, misses, _)| hits.or(*misses).is_some());
+        let rows = rows.map(|(day, hits, misses, sample)| {
+            let (hits, misses) = (hits.unwrap_or(0.0), misses.unwrap_or(0.0));
+            let hit_rate = hits / (hits + misses).max(1.0);
+            pb::CacheDay {
+                scene: scene.clone(),
+                day: day.to_string(),
+                hits: hits as u64,
+                misses: misses as u64,
+                hit_rate,
+                sample_percent: sample.unwrap_or(100.0),
+            }
+        });
+        anyhow::Ok(rows.collect::<Vec<_>>())
+    };
+    let rows = futures_util::future::try_join_all(scenes.into_iter().map(of_scene))
+        .await
+        .map_err(unavailable)?;
+    Ok(pb::CacheStatsResponse { days: rows.concat() })
+}
+
+pub struct CacheService(pub Arc<Plane>);
+
+#[tonic::async_trait]
+impl Cache for CacheService {
+    async fn get(
+        &self,
+        request: Request<pb::CacheGetRequest>,
+    ) -> Result<Response<pb::CacheGetResponse>, Status> {
+        let (plane, pb::CacheGetRequest { scene, key }) = (&self.0, request.get_ref());
+        plane.tokens.check(request.metadata(), Need::CountHits)?;
+        plane.scenes.admit(plane, scene)?;
+        let prefixes = &plane.engine.view().config.stats.key_prefixes;
+        if !prefixes.iter().any(|prefix| key.starts_with(prefix)) {
+            return Err(Status::permission_denied(format!(
+                "the key must start with one of stats.key_prefixes, which are {prefixes:?}"
+            )));
+        }
+        let (kind, _, mut values) = read_whole(&*link(plane)?, key).await.map_err(unavailable)?;
+        let mut response = pb::CacheGetResponse { found: kind != "none", ..Default::default() };
+        match kind.as_str() {
+            "none" => {}
+            "string" => response.value = values.pop().unwrap_or_default(),
+            "hash" => {
+                response.fields = values
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .map(|[field, value]| {
+                        (String::from_utf8_lossy(field).into_owned(), value.clone())
+                    })
+                    .collect()
+            }
+            other => {
+                return Err(Status::failed_precondition(format!(
+                    "the key holds a {other}, and only strings and hashes can be read"
+                )));
+            }
+        }
+        plane.scenes.count(plane, scene, response.found.into(), (!response.found).into())?;
+        Ok(Response::new(response))
+    }
+
+    async fn count(
+        &self,
+        request: Request<pb::CacheCountRequest>,
+    ) -> Result<Response<pb::CacheCountResponse>, Status> {
+        let (plane, counts) = (&self.0, &request.get_ref().counts);
+        plane.tokens.check(request.metadata(), Need::CountHits)?;
+        link(plane)?;
+        counts.iter().try_for_each(|count| plane.scenes.admit(plane, &count.scene))?;
+        counts.iter().try_for_each(|count| {
+            plane.scenes.count(plane, &count.scene, count.hits, count.misses)
+        })?;
+        Ok(Response::new(pb::CacheCountResponse {}))
+    }
+}

@@ -1,0 +1,3 @@
+//! What the control plane counts.
+
+pub mod cache;

@@ -1,0 +1,45 @@
+package shop;
+
+import jakarta.servlet.annotation.WebListener;
+import jakarta.servlet.http.*;
+import java.util.List;
+
+/** Mirrors each session's attributes to the Redis hash session:ID. */
+@WebListener
+public class Mirror implements HttpSessionAttributeListener, HttpSessionListener {
+    private static String key(HttpSession session) {
+        return "session:" + session.getId();
+    }
+
+    /** Fills a session from the entry under its own id. */
+    static void load(HttpSession session) {
+        List<?> fields = (List<?>) Redis.call("HGETALL", key(session));
+        for (int i = 0; i < fields.size(); i += 2) {
+            String name = (String) fields.get(i);
+            if (session.getAttribute(name) == null) session.setAttribute(name, fields.get(i + 1));
+        }
+    }
+
+    @Override
+    public void attributeAdded(HttpSessionBindingEvent event) {
+        // For a replaced attribute, the event carries the old value.
+        HttpSession session = event.getSession();
+        Redis.call("HSET", key(session), event.getName(), String.valueOf(session.getAttribute(event.getName())));
+        Redis.call("EXPIRE", key(session), "1800");
+    }
+
+    @Override
+    public void attributeReplaced(HttpSessionBindingEvent event) {
+        attributeAdded(event);
+    }
+
+    @Override
+    public void attributeRemoved(HttpSessionBindingEvent event) {
+        Redis.call("HDEL", key(event.getSession()), event.getName());
+    }
+
+    @Override
+    public void sessionDestroyed(HttpSessionEvent event) {
+        Redis.call("DEL", key(event.getSession()));
+    }
+}
