@@ -1,14 +1,15 @@
 //! `ban`, `allow` and `why`.
 
-use std::io::{self, Write};
-
-use anyhow::{Result, anyhow};
-use sidegate_proto::{self as pb, connect::describe};
+use anyhow::Result;
+use sidegate_proto as pb;
 
 use crate::{
     client::{call, pages},
+    export,
     flags::{Ban, Common, Entries},
+    import,
     output::{Text, count, require_enforced},
+    stats,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,7 +31,8 @@ impl Kind {
 pub async fn ban(common: &Common, command: Ban) -> Result<()> {
     match command {
         Ban::Entries(command) => entries(common, Kind::Ban, command).await,
-        Ban::Export => export(common).await,
+        Ban::Import(flags) => import::run(common, flags).await,
+        Ban::Export { format } => export::run(common, format).await,
         Ban::Release { redis_key, change } => {
             let request =
                 pb::ReleaseRequest { key: redis_key, reason: change.reason(), wait: change.wait() };
@@ -49,11 +51,6 @@ pub async fn ban(common: &Common, command: Ban) -> Result<()> {
 pub async fn entries(common: &Common, kind: Kind, command: Entries) -> Result<()> {
     match command {
         Entries::Add { targets, duration, force, change } => {
-            // An empty variable must not turn `--for "$TIME"` into a ban for ever.
-            anyhow::ensure!(
-                duration.as_deref() != Some(""),
-                "--for is empty: give a duration such as 1h, or leave it out"
-            );
             add(
                 common,
                 kind,
@@ -153,27 +150,6 @@ async fn list(common: &Common, kind: Kind, filter: pb::ListRequest, limit: usize
     text.print(common, &serde_json::json!({ "entries": entries, "more": more }))
 }
 
-async fn export(common: &Common) -> Result<()> {
-    let mut pages =
-        call(common, async |mut admin| admin.export_bans(pb::ExportRequest {}).await).await?;
-    let (mut out, mut separator) = (io::stdout(), "");
-    out.write_all(if common.json { b"[" } else { b"" })?;
-    while let Some(page) = pages
-        .message()
-        .await
-        .map_err(|status| anyhow!("the export is incomplete: {}", describe(&status)))?
-    {
-        let text = if common.json {
-            format!("{separator}\"{}\"", page.networks.join("\",\n\""))
-        } else {
-            page.networks.join("\n") + "\n"
-        };
-        out.write_all(text.as_bytes())?;
-        separator = ",\n";
-    }
-    Ok(out.write_all(if common.json { b"]\n" } else { b"" })?)
-}
-
 pub async fn why(common: &Common, address: String) -> Result<()> {
     let request = pb::ExplainRequest { address };
     let answer = call(common, async |mut admin| admin.explain(request.clone()).await).await?;
@@ -187,6 +163,7 @@ pub async fn why(common: &Common, address: String) -> Result<()> {
     text.line(format!("{} {verdict}.", answer.address));
     table(&mut text, &[answer.allows.as_slice(), &answer.bans].concat());
     removal_commands(&mut text, &answer.bans);
+    stats::visits(&mut text, "IN THE LAST", &answer.traffic);
     text.print(common, &answer)
 }
 

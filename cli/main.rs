@@ -3,8 +3,10 @@
 mod bans;
 mod client;
 mod credentials;
+mod export;
 mod flags;
 mod fleet;
+mod import;
 mod output;
 mod serve;
 mod sessions;
@@ -91,6 +93,18 @@ async fn run(Cli { command, common }: Cli) -> Result<()> {
         Command::Upstream(command) => fleet::upstream(common, command).await,
         Command::Session(command) => sessions::run(common, command).await,
         Command::Stats(command) => stats::cache(common, command).await,
+        Command::Top { window, service, limit, once } => {
+            stats::top(
+                common,
+                sidegate_proto::TrafficRequest {
+                    service: service.unwrap_or_default(),
+                    window,
+                    limit,
+                },
+                once,
+            )
+            .await
+        }
         Command::AcceptStore { store, change } => fleet::accept_store(common, store, change).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -28,6 +28,12 @@ pub fn print(common: &Common, mut address: SocketAddr, tls: bool, demo: bool) ->
     let scheme = if tls { "https" } else { "http" };
     let mut out = io::stdout().lock();
     writeln!(out, "Sidegate is up at {scheme}://{address}")?;
+    let token = if common.admin_flags().given().is_some() {
+        "your admin token".to_owned()
+    } else {
+        format!("the token in {}", common.state_root()?.join("admin-token").display())
+    };
+    writeln!(out, "Its console is at {}; sign in with {token}", common.control.concat())?;
     if !demo {
         return Ok(());
     }

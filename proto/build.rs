@@ -13,8 +13,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), files.encode_to_vec())?;
     tonic_prost_build::configure()
         .bytes(".sidegate.v1.Entries.targets")
-        .message_attribute(".", "#[derive(serde::Serialize)]")
-        .enum_attribute(".", "#[derive(serde::Serialize)]")
+        .message_attribute(".", "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default, deny_unknown_fields)]")
+        .enum_attribute(".", "#[derive(serde::Serialize, serde::Deserialize)]")
         .field_attribute(".sidegate.v1.Entries.targets", "#[serde(skip)]")
         .compile_fds(files)?;
     Ok(())

@@ -13,19 +13,21 @@ use http::HeaderValue;
 use tonic::Status;
 use tower::ServiceExt;
 
-use crate::{Plane, engine::Role};
+use crate::{Plane, engine::Role, json};
 
 /// Keeps two standbys from passing a call back and forth.
 const FORWARDED: &str = "sidegate-forwarded";
 
 pub async fn to_active(State(plane): State<Arc<Plane>>, request: Request, next: Next) -> Response {
+    let is_json = request.uri().path().starts_with(json::PREFIX);
+    let refuse = |status: Status| if is_json { json::failure(&status) } else { status.into_http() };
     let mut roles = plane.engine.roles();
     let role = roles.borrow_and_update().clone();
     let Role::Standby(url) = role else {
         // Checked before the body is read, so that a stranger cannot make the control plane buffer one.
         return match plane.tokens.identify(request.headers()) {
             Ok(_) => next.run(request).await,
-            Err(status) => status.into_http(),
+            Err(status) => refuse(status),
         };
     };
     let failure = tokio::select! {
@@ -35,10 +37,9 @@ pub async fn to_active(State(plane): State<Arc<Plane>>, request: Request, next: 
         },
         _ = roles.changed() => "it is no longer active".to_owned(),
     };
-    Status::unavailable(format!(
+    refuse(Status::unavailable(format!(
         "this control plane is a standby, and cannot reach the active one at {url}: {failure}"
-    ))
-    .into_http()
+    )))
 }
 
 /// Each call has its own connection, so that one stalled sidecar cannot hold up the others.

@@ -3,9 +3,12 @@
 mod admin;
 mod auth;
 mod config;
+mod console;
 mod engine;
+mod feeds;
 mod fleet;
 mod forward;
+mod json;
 mod ledger;
 mod metrics;
 mod redis;
@@ -36,12 +39,13 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     auth::Tokens,
     engine::Engine,
+    feeds::Feeds,
     fleet::{auto_bans::Offences, debts::Buckets, roster::Roster},
     metrics::Metrics,
     redis::link::Link,
     sessions::Keepers,
     sets::Watchers,
-    stats::cache::Scenes,
+    stats::{cache::Scenes, traffic::Traffic},
     store::embedded::Embedded,
 };
 pub use crate::{
@@ -49,8 +53,6 @@ pub use crate::{
     config::{Config, ConfigSource},
 };
 
-/// The most that one watched set, or one import, may hold.
-const MAX_LIST_ENTRIES: usize = 20_000_000;
 const SNAPSHOTS_AT_ONCE: usize = 16;
 
 pub struct Options {
@@ -80,7 +82,9 @@ struct Plane {
     link: ArcSwapOption<Link>,
     watchers: ArcSwapOption<Watchers>,
     keepers: watch::Sender<Option<Arc<Keepers>>>,
+    feeds: ArcSwapOption<Feeds>,
     scenes: Scenes,
+    traffic: Traffic,
     standbys: Mutex<Vec<ControlPlane>>,
     roster: Roster,
     debts: Buckets,
@@ -114,7 +118,9 @@ pub async fn start(
         link: ArcSwapOption::empty(),
         watchers: ArcSwapOption::empty(),
         keepers: watch::Sender::default(),
+        feeds: ArcSwapOption::empty(),
         scenes: Scenes::default(),
+        traffic: Traffic::default(),
         standbys: Mutex::default(),
         roster: Roster::default(),
         debts: Buckets::default(),

@@ -1,4 +1,4 @@
-//! The control plane's listeners: gRPC, with health and reflection, and the probes.
+//! The control plane's listeners: gRPC with health and reflection, JSON, the console, and the probes.
 
 use std::{sync::Arc, time::Duration};
 
@@ -28,7 +28,7 @@ use tonic::service::Routes;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::{
-    Plane, admin::AdminService, fleet::stream::StreamService, forward, metrics,
+    Plane, admin::AdminService, console, fleet::stream::StreamService, forward, json, metrics,
     sessions::api::SessionsService, stats::cache::CacheService,
 };
 
@@ -67,6 +67,7 @@ pub async fn api(plane: &Arc<Plane>, tasks: &mut JoinSet<()>) -> Result<Router> 
         .add_service(SessionsServer::new(SessionsService(plane.clone())))
         .add_service(CacheServer::new(CacheService(plane.clone())))
         .into_axum_router()
+        .merge(json::routes(plane.clone()))
         .route_layer(middleware::from_fn_with_state(plane.clone(), forward::to_active));
     let routes = Routes::from(own)
         .add_service(health)
@@ -75,6 +76,7 @@ pub async fn api(plane: &Arc<Plane>, tasks: &mut JoinSet<()>) -> Result<Router> 
     Ok(routes
         .into_axum_router()
         .merge(probes(plane.clone()))
+        .merge(console::routes())
         .fallback(async || StatusCode::NOT_FOUND))
 }
 

@@ -11,6 +11,7 @@ mod request;
 mod sessions;
 mod sidecar;
 mod snapshot;
+mod traffic;
 mod upstream;
 mod worker;
 
@@ -118,6 +119,7 @@ pub async fn start(options: Options) -> Result<Running> {
     }
 
     let (metrics, problems) = (Metrics::new(options.workers.get()), Arc::<Problems>::default());
+    let (traffic, traffic_reports) = tokio::sync::mpsc::channel(options.workers.get() * 2);
     let dropped_lines = metrics.bound(Bound::AccessLog).clone();
     let sidecar = Arc::new(Sidecar {
         snapshot: Arc::default(),
@@ -132,6 +134,7 @@ pub async fn start(options: Options) -> Result<Running> {
         problems: problems.clone(),
         stages: Default::default(),
         sessions: Default::default(),
+        traffic,
         cookie_attributes: Default::default(),
     });
     worker::accept::start_workers(&sidecar, listeners)?;
@@ -151,6 +154,7 @@ pub async fn start(options: Options) -> Result<Running> {
         installer,
         saver: saver.clone(),
         synced: synced.clone(),
+        traffic: traffic_reports.into(),
         leave: leave.clone(),
     };
     let following = tokio::spawn(follower.run());
@@ -226,6 +230,8 @@ async fn keep_files_fresh(sidecar: Arc<Sidecar>, mut hangups: Signal) {
         {
             tokio::task::spawn_blocking(move || log.reopen());
         }
+        // What this thread built an update in, and others freed, stays with it until it looks.
+        mimalloc::collect(false);
         if let Some(certificates) = &sidecar.certificates {
             sidecar.problems.track(
                 "certificates",

@@ -57,6 +57,11 @@ const DECISIONS: [&str; 9] = [
 ];
 
 impl Decision {
+    /// By the policy, as opposed to a failure.
+    pub fn is_refusal(self) -> bool {
+        matches!(self, Self::Banned | Self::Limited | Self::NoSession | Self::Denied)
+    }
+
     pub fn name(self) -> &'static str {
         DECISIONS[self as usize]
     }
@@ -78,9 +83,10 @@ pub enum Bound {
     SessionLookUps,
     SessionReport,
     OwedLogouts,
+    TrafficReport,
 }
 
-const BOUNDS: [&str; 14] = [
+const BOUNDS: [&str; 15] = [
     "header_size",
     "header_timeout",
     "client_timeout",
@@ -95,6 +101,7 @@ const BOUNDS: [&str; 14] = [
     "session_lookups",
     "session_report",
     "owed_logouts",
+    "traffic_report",
 ];
 
 const CLASSES: [&str; 5] = ["1xx", "2xx", "3xx", "4xx", "5xx"];

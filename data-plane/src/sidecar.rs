@@ -25,6 +25,7 @@ pub struct Sidecar {
     pub problems: Arc<Problems>,
     pub stages: Stages,
     pub sessions: Desk,
+    pub traffic: tokio::sync::mpsc::Sender<sidegate_proto::TrafficReport>,
     /// Those of the last session cookie that an upstream set, to clear one without its help.
     pub cookie_attributes: parking_lot::Mutex<Option<String>>,
 }

@@ -2,6 +2,7 @@
 
 pub mod blacklist;
 pub mod certificates;
+pub mod lists;
 pub mod path;
 pub mod policy;
 pub mod problems;

@@ -36,6 +36,10 @@ impl Problems {
         self.0.lock().retain(|topic, _| !topic.starts_with(topic_prefix));
     }
 
+    pub fn get(&self, topic: &str) -> Option<String> {
+        self.0.lock().get(topic).cloned()
+    }
+
     pub fn list(&self) -> Vec<String> {
         self.0.lock().values().cloned().collect()
     }

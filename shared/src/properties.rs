@@ -150,6 +150,14 @@ proptest! {
     }
 
     #[test]
+    fn a_table_finds_every_address_that_it_has_and_no_other(numbers in vec(any::<u32>(), 0..200), other: u32) {
+        let both = |n: u32| [Target::V4(n, n), Target::V6(u128::from(n) << 96, u128::from(n) << 96)];
+        let table: Table<()> = numbers.iter().chain(&[0, u32::MAX]).copied().flat_map(both).collect();
+        prop_assert!(numbers.iter().chain(&[0, u32::MAX]).copied().flat_map(both).all(|target| table.get(target).is_some()));
+        prop_assert_eq!(both(other).map(|target| table.get(target).is_some()), [numbers.contains(&other); 2]);
+    }
+
+    #[test]
     fn a_target_survives_printing_packing_and_splitting(target in any_target()) {
         prop_assert_eq!(target.to_string().parse::<Target>().unwrap(), target);
         let mut packed = Vec::new();

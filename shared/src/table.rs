@@ -7,6 +7,8 @@ use itertools::{Either, Itertools};
 
 use crate::target::{Malformed, Target};
 
+const ADDRESSES_A_BUCKET: usize = if cfg!(test) { 2 } else { 8 };
+
 #[derive(Debug)]
 pub struct Table<V> {
     v4: Family<u32, V>,
@@ -16,6 +18,8 @@ pub struct Table<V> {
 #[derive(Debug)]
 struct Family<A, V> {
     addresses: Vec<A>,
+    /// In a large table, where each value of the leading bits starts. It spares a search most of its cache misses.
+    index: Vec<u32>,
     address_values: Runs<V>,
     ranges: Vec<(A, A)>,
     /// For each range, one past the nearest earlier range that ends later; 0 if none does.
@@ -68,9 +72,10 @@ impl<V> Runs<V> {
     }
 }
 
-impl<A: Copy + Ord, V> Family<A, V> {
+impl<A: Copy + Ord + Into<u128>, V> Family<A, V> {
     const EMPTY: Self = Self {
         addresses: Vec::new(),
+        index: Vec::new(),
         address_values: Runs::EMPTY,
         ranges: Vec::new(),
         outlasted_by: Vec::new(),
@@ -95,9 +100,34 @@ impl<A: Copy + Ord, V> Family<A, V> {
         self.outlasted_by.push(before as u32);
     }
 
+    fn bucket(address: A, buckets: usize) -> usize {
+        (((address.into() >> (size_of::<A>() * 8 - 32)) as u64 * buckets as u64) >> 32) as usize
+    }
+
+    fn build_index(&mut self) {
+        let buckets = self.addresses.len() / ADDRESSES_A_BUCKET;
+        if buckets > 1 {
+            self.index = vec![0; buckets + 1];
+            self.addresses
+                .iter()
+                .for_each(|&address| self.index[Self::bucket(address, buckets) + 1] += 1);
+            (1..=buckets).for_each(|bucket| self.index[bucket] += self.index[bucket - 1]);
+        }
+    }
+
     fn get(&self, first: A, last: A) -> Option<&V> {
         if first == last {
-            self.addresses.binary_search(&first).ok().map(|at| self.address_values.at(at))
+            let (from, to) = match self.index.len() {
+                0 => (0, self.addresses.len()),
+                edges => {
+                    let bucket = Self::bucket(first, edges - 1);
+                    (self.index[bucket] as usize, self.index[bucket + 1] as usize)
+                }
+            };
+            self.addresses[from..to]
+                .binary_search(&first)
+                .ok()
+                .map(|at| self.address_values.at(from + at))
         } else {
             self.ranges.binary_search(&(first, last)).ok().map(|at| self.range_values.at(at))
         }
@@ -230,7 +260,9 @@ impl<V: Clone + PartialEq> TableBuilder<V> {
             .try_for_each(|target| self.push(target?, value).then_some(()).ok_or(Malformed))
     }
 
-    pub fn finish(self) -> Table<V> {
+    pub fn finish(mut self) -> Table<V> {
+        self.table.v4.build_index();
+        self.table.v6.build_index();
         self.table
     }
 }
@@ -269,11 +301,15 @@ impl TargetSet {
         self.v4_addresses.len() + self.others.len()
     }
 
-    pub fn into_table(mut self) -> Table<()> {
+    /// With repeats.
+    pub fn into_sorted(mut self) -> impl Iterator<Item = Target> {
         self.v4_addresses.sort_unstable();
         self.others.sort_unstable();
-        let addresses = self.v4_addresses.into_iter().map(|address| Target::V4(address, address));
-        Table::from_sorted(addresses.merge(self.others).map(|target| (target, ())))
+        self.v4_addresses.into_iter().map(|address| Target::V4(address, address)).merge(self.others)
+    }
+
+    pub fn into_table(self) -> Table<()> {
+        Table::from_sorted(self.into_sorted().map(|target| (target, ())))
     }
 }
 

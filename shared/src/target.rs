@@ -29,6 +29,33 @@ pub struct TargetError {
 #[error("packed targets are malformed or out of order")]
 pub struct Malformed;
 
+const fn v4(a: u8, b: u8, length: u32) -> Target {
+    let first = u32::from_be_bytes([a, b, 0, 0]);
+    Target::V4(first, first | u32::MAX >> length)
+}
+
+const fn v6(start: u128, length: u32) -> Target {
+    Target::V6(start << 112, start << 112 | u128::MAX >> length)
+}
+
+pub const SPECIAL: [Target; 15] = [
+    v4(0, 0, 8),
+    v4(10, 0, 8),
+    v4(100, 64, 10),
+    v4(127, 0, 8),
+    v4(169, 254, 16),
+    v4(172, 16, 12),
+    v4(192, 0, 24),
+    v4(192, 168, 16),
+    v4(198, 18, 15),
+    v4(224, 0, 3),
+    v6(0, 96),
+    v6(0x100, 64),
+    v6(0xfc00, 7),
+    v6(0xfe80, 9),
+    v6(0xff00, 8),
+];
+
 impl Target {
     /// Sorts before every other target.
     pub const MIN: Self = Self::V4(0, 0);
@@ -79,6 +106,11 @@ impl Target {
             Self::V4(first, last) => last - first >= 1 << (32 - 8),
             Self::V6(first, last) => last - first >= 1 << (128 - 19),
         }
+    }
+
+    /// Overlaps a loopback, private, link-local, carrier-NAT, multicast or reserved network. Those for documentation count as public.
+    pub fn is_special(self) -> bool {
+        SPECIAL.iter().any(|special| special.overlaps(self))
     }
 
     /// The fewest CIDR networks that cover exactly this target.
@@ -179,7 +211,7 @@ impl TryFrom<String> for Target {
 fn parse(text: &str) -> Result<Target, &'static str> {
     if let Ok(address) = text.parse::<IpAddr>() {
         Ok(address.into())
-    } else if let Some((first, last)) = text.split_once('-') {
+    } else if let Some((first, last)) = text.split_once(['-', '–']) {
         Target::between(parse_address(first)?, parse_address(last)?)
     } else if let Some((address, length)) = text.split_once('/') {
         let address = parse_address(address)?;

@@ -15,27 +15,30 @@ use crate::{
 };
 
 const CLIENTS: u32 = 50_000;
-const IDLE_CONNECTIONS: usize = 5000;
+const IDLE_CONNECTIONS: usize = 9000;
 
 #[derive(Clone, Copy)]
-struct Load {
-    scheme: &'static str,
-    path: &'static str,
-    connection: &'static str,
-    connections: u32,
-    refused: bool,
+pub struct Load {
+    pub scheme: &'static str,
+    pub path: &'static str,
+    pub connection: &'static str,
+    pub connections: u32,
+    /// The file that lists them.
+    pub clients: &'static str,
+    pub seconds: u32,
 }
 
-const FORWARDED: Load = Load {
+pub const FORWARDED: Load = Load {
     scheme: "http",
     path: "/catalogue/item?id=42",
     connection: "keep-alive",
     connections: 128,
-    refused: false,
+    clients: "served",
+    seconds: 1,
 };
 
 /// Returns the number of requests, all of which got the expected kind of answer.
-fn wrk(bench: &Bench, peer: &Peer<'_>, load: Load) -> f64 {
+pub fn wrk(bench: &Bench, peer: &Peer<'_>, load: Load) -> f64 {
     let url = format!(
         "{}://{}{}",
         load.scheme,
@@ -45,7 +48,7 @@ fn wrk(bench: &Bench, peer: &Peer<'_>, load: Load) -> f64 {
     let mut wrk = Command::new("wrk");
     wrk.args([
         "-t1",
-        "-d1s",
+        &format!("-d{}s", load.seconds),
         "-c",
         &load.connections.to_string(),
         "-s",
@@ -53,8 +56,7 @@ fn wrk(bench: &Bench, peer: &Peer<'_>, load: Load) -> f64 {
         &url,
         "--",
     ]);
-    wrk.arg(bench.folder.path().join(if load.refused { "refused" } else { "served" }))
-        .arg(load.connection);
+    wrk.arg(bench.folder.path().join(load.clients)).arg(load.connection);
     let report = output(&mut wrapped(&LOAD_CORE, &wrk));
     let totals: Vec<f64> = report
         .split("totals ")
@@ -64,7 +66,8 @@ fn wrk(bench: &Bench, peer: &Peer<'_>, load: Load) -> f64 {
         .map(|number| number.parse().unwrap())
         .collect();
     assert!(
-        totals[1] == if load.refused { totals[0] } else { 0.0 } && totals[2] <= totals[0] / 1000.0,
+        totals[1] == if load.clients == "refused" { totals[0] } else { 0.0 }
+            && totals[2] <= totals[0] / 1000.0,
         "{url}: {report}"
     );
     totals[0]
@@ -93,7 +96,7 @@ fn h2load(peer: &Peer<'_>) -> f64 {
     50_000.0
 }
 
-fn begin(bench: &Bench, title: &str) {
+pub fn write_clients(bench: &Bench) {
     let count = bench.banned.len() as u32;
     fs::write(
         bench.folder.path().join("served"),
@@ -105,6 +108,10 @@ fn begin(bench: &Bench, title: &str) {
         bench.banned[..CLIENTS.min(count) as usize].join("\n"),
     )
     .unwrap();
+}
+
+fn begin(bench: &Bench, title: &str) {
+    write_clients(bench);
     table(
         &format!(
             "{title}: CPU µs for each request, and in brackets Sidegate's requests for each CPU-second relative to that peer"
@@ -139,7 +146,7 @@ fn compare(bench: &Bench, name: &str, load: impl Fn(&Peer<'_>) -> f64) {
 pub fn requests(bench: &Bench) {
     begin(bench, "Requests");
     compare(bench, "Forwarded", |peer| wrk(bench, peer, FORWARDED));
-    compare(bench, "Refused", |peer| wrk(bench, peer, Load { refused: true, ..FORWARDED }));
+    compare(bench, "Refused", |peer| wrk(bench, peer, Load { clients: "refused", ..FORWARDED }));
 
     table("Memory", &[&[""], &NAMES[..]].concat());
     let row = |name, cell: &dyn Fn(&Peer<'_>) -> f64| {

@@ -57,7 +57,7 @@ pub fn run(bench: &Bench) {
     let mut admin = control.admin();
     let mut clients = None;
     for list in [&bench.banned[..1000], &bench.banned] {
-        // Without a goodbye the stream clients stay on the roster, so they leave only after the list is in.
+        // Stream clients that leave stay on the roster, so they reconnect only after the list is in.
         grpc::replace_list(&mut admin, "feed", list).unwrap();
         drop(clients.take());
         let (started, joined) =

@@ -1,8 +1,9 @@
--- For wrk: cycles through a file of client addresses, with a browser's headers. Arguments: the file, and a Connection header.
+-- For wrk: cycles through a file of client addresses, each perhaps with a session id, with a browser's headers. Arguments: the file, and a Connection header.
 local requests, turn = {}, 0
 
 function init(arguments)
-  for address in io.lines(arguments[1]) do
+  for line in io.lines(arguments[1]) do
+    local address, session = line:match("(%S+) ?(%S*)")
     requests[#requests + 1] = wrk.format("GET", nil, {
       ["Host"] = "shop.example",
       ["Connection"] = arguments[2],
@@ -11,7 +12,7 @@ function init(arguments)
       ["Accept-Language"] = "en-US,en;q=0.9",
       ["Accept-Encoding"] = "gzip, deflate, br",
       ["Referer"] = "https://shop.example/catalogue",
-      ["Cookie"] = "JSESSIONID=5F3A9C0E7B2D4F6A8C1E3B5D7F9A0C2E; theme=dark",
+      ["Cookie"] = "JSESSIONID=" .. (session ~= "" and session or "5F3A9C0E7B2D4F6A8C1E3B5D7F9A0C2E") .. "; theme=dark",
       ["X-Forwarded-For"] = address,
     })
   end

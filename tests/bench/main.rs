@@ -7,32 +7,38 @@
 mod bans;
 mod cost;
 mod fleet;
+mod lists;
 mod peers;
+mod scale;
+mod sessions;
 
 use sidegate_harness::process::allow_many_files;
 
 use crate::peers::Bench;
 
+type Part = (&'static str, fn(&Bench));
+
+const PARTS: [Part; 8] = [
+    ("requests", cost::requests),
+    ("protocols", cost::protocols),
+    ("bans", bans::run),
+    ("fleet", fleet::run),
+    ("sessions", sessions::run),
+    ("lists", lists::run),
+    ("latency", scale::latency),
+    ("scale", scale::run),
+];
+
 fn main() {
     allow_many_files();
-    let parts: Vec<_> = std::env::args().skip(1).filter(|part| part != "--bench").collect();
-    let known = ["requests", "protocols", "bans", "fleet"];
-    assert!(parts.iter().all(|part| known.contains(&part.as_str())), "the parts are {known:?}");
-    let wanted = |part: &str| parts.is_empty() || parts.iter().any(|wanted| wanted == part);
-
+    let wanted: Vec<_> = std::env::args().skip(1).filter(|part| part != "--bench").collect();
+    let names = PARTS.map(|(name, _)| name);
+    assert!(wanted.iter().all(|part| names.contains(&part.as_str())), "the parts are {names:?}");
     let bench = Bench::start();
-    if wanted("requests") {
-        cost::requests(&bench);
-    }
-    if wanted("protocols") {
-        cost::protocols(&bench);
-    }
-    if wanted("bans") {
-        bans::run(&bench);
-    }
-    if wanted("fleet") {
-        fleet::run(&bench);
-    }
+    PARTS
+        .iter()
+        .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|part| part == name))
+        .for_each(|(_, run)| run(&bench));
 }
 
 /// A number from the environment, for a quicker or a larger run.

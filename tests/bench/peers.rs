@@ -22,6 +22,8 @@ use crate::setting;
 
 pub const PROXY_CORE: [&str; 3] = ["taskset", "-c", "0"];
 pub const LOAD_CORE: [&str; 3] = ["taskset", "-c", "1"];
+pub const LUA_MODULES: &str = "load_module /usr/lib/nginx/modules/ndk_http_module.so; load_module /usr/lib/nginx/modules/ngx_http_lua_module.so;";
+pub const LIMIT: &str = "[[services.shop.limits]]\nname = \"each\"\nrate = \"1000000/s\"\n";
 pub const NAMES: [&str; 4] = ["Sidegate", "nginx, static list", "nginx + Lua", "HAProxy"];
 
 pub struct Peer<'a> {
@@ -76,7 +78,7 @@ impl Bench {
         let origin = start_nginx("origin", &LOAD_CORE, upstreams[0], "", &site);
 
         let policy = format!(
-            "[[services.shop.limits]]\nname = \"each\"\nrate = \"1000000/s\"\n[redis]\nurl = \"{}\"\n[[blacklist.redis_sets]]\nkey = \"deny:ips\"\ntag_key = \"deny:tag\"",
+            "{LIMIT}[redis]\nurl = \"{}\"\n[[blacklist.redis_sets]]\nkey = \"deny:ips\"\ntag_key = \"deny:tag\"",
             redis.url()
         );
         let (control, mut addresses) = (
@@ -124,7 +126,6 @@ impl Bench {
             &lua_recipe(redis.address, banned.len()),
             check,
         );
-        let modules = "load_module /usr/lib/nginx/modules/ndk_http_module.so; load_module /usr/lib/nginx/modules/ngx_http_lua_module.so;";
 
         fs::write(path("bans.acl"), banned.join("\n") + "\n").unwrap();
         fs::write(
@@ -137,7 +138,7 @@ impl Bench {
             wrapped(&PROXY_CORE, Command::new("haproxy").args(["-db", "-f", "haproxy.cfg"]));
         let others = vec![
             start_geo(),
-            start_nginx("lua", &PROXY_CORE, addresses[2].0, modules, &lua),
+            start_nginx("lua", &PROXY_CORE, addresses[2].0, LUA_MODULES, &lua),
             Process::listening(
                 haproxy.current_dir(folder.path()),
                 &path("haproxy.log"),
@@ -243,7 +244,7 @@ fn haproxy((plain, tls): (SocketAddr, SocketAddr), upstreams: &[SocketAddr]) -> 
     format!(
         "global
   nbthread 1
-  maxconn 6000
+  maxconn 9500
 defaults
   mode http
   timeout connect 3s

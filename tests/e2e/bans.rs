@@ -162,8 +162,8 @@ fn a_bad_or_hazardous_target_changes_nothing() {
     site.control.run("ban add 192.0.2.1 192.0.2.300").expect(1, "target 2: \"192.0.2.300\"");
     site.control.run("ban add 192.0.2.1 0.0.0.0/0").expect(1, "--force");
     site.control.run("ban add 127.0.0.0/24").expect(1, "covers the trusted proxy 127.0.0.1");
-    site.control.run("ban add 192.0.2.1 --for 5").expect(1, "a number and a unit");
-    site.control.run("ban add 192.0.2.1 --for=").expect(1, "--for is empty");
+    site.control.run("ban add 192.0.2.1 --for 5").expect(2, "a number and a unit");
+    site.control.run("ban add 192.0.2.1 --for=").expect(2, "a number and a unit");
     site.control.run("ban add 192.0.2.1 --timeout soon").expect(1, "duration \"soon\"");
     assert_eq!(site.control.ok("ban export"), "");
     site.control.ok("ban add 192.0.0.0/7 --force");
@@ -175,7 +175,7 @@ fn export_prints_ranges_as_networks() {
     let site = Site::new("");
     site.control.ok("ban add 2001:db8::1 192.0.2.3-192.0.2.8");
     assert_eq!(site.control.ok("ban export"), "192.0.2.3\n192.0.2.4/30\n192.0.2.8\n2001:db8::1\n");
-    assert_eq!(site.control.json("ban export")[1], "192.0.2.4/30");
+    assert_eq!(site.control.json("ban export")[0]["target"], "192.0.2.3-192.0.2.8");
 }
 
 #[test]

@@ -323,6 +323,12 @@ fn requests_get_an_id_and_trace_headers_pass_through() {
 }
 
 #[test]
+fn header_names_can_be_title_case() {
+    let site = Site::new("title_case_headers = true");
+    curl(&format!("-i {}", site.sidecar.url())).expect(0, "Content-Length: 3");
+}
+
+#[test]
 fn an_answer_that_breaks_at_once_still_shows_its_head() {
     let site = Site::before(
         Upstream::new(|call| {

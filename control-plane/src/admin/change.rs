@@ -6,7 +6,7 @@ use std::{
 };
 
 use sidegate_proto::{Enforcement, Version, Wait};
-use sidegate_shared::time::parse_duration;
+use sidegate_shared::{lists::MAX_REASON_BYTES, time::parse_duration};
 use tonic::Status;
 
 use crate::{
@@ -16,7 +16,6 @@ use crate::{
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_REASON_BYTES: usize = 1000;
 
 /// One authorised call.
 pub struct Call {

@@ -52,17 +52,17 @@ fn search(
     lists.kmerge()
 }
 
+fn expires_at(record: &Record) -> String {
+    if record.expires == Expiry::NEVER { String::new() } else { rfc3339(record.expires.0) }
+}
+
 fn describe(plane: &Plane, view: &View, (target, source, record): Found<'_>) -> pb::Entry {
     let mut entry = pb::Entry {
         target: target.to_string(),
         source: source.to_string(),
         reason: record.reason.clone(),
         author: record.author.clone(),
-        expires_at: if record.expires == Expiry::NEVER {
-            String::new()
-        } else {
-            rfc3339(record.expires.0)
-        },
+        expires_at: expires_at(record),
         ..pb::Entry::default()
     };
     let mut notes = Vec::from_iter(
@@ -93,6 +93,7 @@ fn describe(plane: &Plane, view: &View, (target, source, record): Found<'_>) -> 
                 notes.push("gone from Redis; its removal is waiting for the set to be quiet, or for its tag to change".to_owned());
             }
         }
+        Source::Feed(_) => {}
         _ => entry.created_at = rfc3339(record.stamp / 1000),
     }
     entry.note = notes.join("; ");
@@ -193,24 +194,33 @@ pub fn explain(plane: &Plane, address: &str) -> Result<pb::ExplainResponse, Stat
         verdict: verdict.to_owned(),
         bans: overlapping(plane, Kind::Ban, [target].into_iter()),
         allows: overlapping(plane, Kind::Allow, [target].into_iter()),
+        traffic: plane.traffic.of_client(target.first()),
     })
 }
 
 pub fn export(plane: &Plane) -> Result<ReceiverStream<Result<pb::ExportResponse, Status>>, Status> {
-    let (blacklist, now) = (readable(plane)?.blacklist.clone(), now_ms());
-    let (pages, stream) = mpsc::channel(2);
-    tokio::spawn(async move {
-        let bans = blacklist.layer(Layer::Ban).iter().filter(|(_, expiry)| expiry.is_after(now));
-        let mut networks = Box::new(
-            bans.flat_map(|(target, _)| target.networks()).map(|network| network.to_string()),
-        ) as Box<dyn Iterator<Item = String> + Send>;
-        loop {
-            let networks = networks.by_ref().take(4096).collect_vec();
-            if networks.is_empty() || pages.send(Ok(pb::ExportResponse { networks })).await.is_err()
-            {
-                return;
-            }
-        }
+    let (view, (pages, stream)) = (readable(plane)?, mpsc::channel(2));
+    tokio::task::spawn_blocking(move || {
+        let found = search(
+            &view,
+            |source| view.config.layer_of(source) == Some(Layer::Ban),
+            None,
+            Target::MIN,
+        );
+        let in_force =
+            found.filter(|&(target, source, _)| view.config.holds_back(source, target).is_none());
+        let by_target = in_force.chunk_by(|&(target, ..)| target);
+        let longest = by_target.into_iter().filter_map(|(_, bans)| {
+            bans.min_by_key(|(.., record)| std::cmp::Reverse(record.expires))
+        });
+        let bans = longest.map(|(target, _, record)| pb::ExportedBan {
+            target: target.to_string(),
+            reason: record.reason.clone(),
+            expires_at: expires_at(record),
+        });
+        bans.chunks(2000).into_iter().try_for_each(|bans| {
+            pages.blocking_send(Ok(pb::ExportResponse { bans: bans.collect() })).ok()
+        })
     });
     Ok(ReceiverStream::new(stream))
 }

@@ -1,5 +1,6 @@
 //! The admin API: who may call what. The work is in the modules beside this one.
 
+mod addition;
 mod bans;
 pub mod change;
 mod listing;
@@ -61,7 +62,7 @@ impl Admin for AdminService {
         request: Request<Streaming<pb::ImportRequest>>,
     ) -> Answer<pb::AddResponse> {
         let (call, requests) = self.open(request, Need::Ban)?;
-        let addition = bans::gather(&call, requests).await?;
+        let addition = addition::gather(&call, requests).await?;
         detached(addition.store(call)).await
     }
 
@@ -136,6 +137,14 @@ impl Admin for AdminService {
     ) -> Answer<pb::RevokeResponse> {
         let (call, request) = self.open(request, Need::Administer)?;
         detached(sessions::api::revoke(call, request)).await
+    }
+
+    async fn get_traffic(
+        &self,
+        request: Request<pb::TrafficRequest>,
+    ) -> Answer<pb::TrafficResponse> {
+        let (_, request) = self.open(request, Need::ReadAll)?;
+        tokio::task::block_in_place(|| self.0.traffic.report(&request)).map(Response::new)
     }
 
     async fn get_cache_stats(

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use sidegate_proto as pb;
 use sidegate_shared::{
     blacklist::Layer,
-    target::Target,
+    target::{SPECIAL, Target},
     time::{now_ms, rfc3339},
 };
 
@@ -14,6 +14,7 @@ use crate::{
     Plane,
     config::SetConfig,
     engine::{Role, view::View},
+    feeds::FeedNote,
     fleet::roster::Member,
     ledger::{List, Source},
     sets::SetNote,
@@ -48,7 +49,7 @@ pub fn report(plane: &Plane) -> pb::StatusResponse {
 
     let own = view
         .sources()
-        .filter(|(source, ..)| !matches!(source, Source::Set(_) | Source::Allow))
+        .filter(|(source, ..)| !source.is_copy() && **source != Source::Allow)
         .map(|(source, list, layer)| pb::Source {
             name: source.to_string(),
             entries: list.live_count(now) as u64,
@@ -62,6 +63,14 @@ pub fn report(plane: &Plane) -> pb::StatusResponse {
             .redis_sets
             .iter()
             .map(|set| set_status(plane, &view, set, &mut problems)),
+    );
+
+    sources.extend(
+        view.config
+            .blacklist
+            .feeds
+            .iter()
+            .map(|feed| feed_status(plane, &view, &feed.name, &mut problems)),
     );
 
     let count = |layer| view.blacklist.layer(layer).count(|expiry| expiry.is_after(now)) as u64;
@@ -99,7 +108,6 @@ fn set_status(
     problems: &mut Vec<String>,
 ) -> pb::Source {
     let (key, source) = (&set.key, Source::Set(set.key.clone()));
-    let list = view.lists.get(&source).cloned().unwrap_or_default();
     let findings = plane
         .watchers
         .load()
@@ -108,7 +116,6 @@ fn set_status(
         .unwrap_or_default();
     let note = SetNote::stored(&view.notes, key);
     let on_hold = note.as_ref().is_some_and(|note| note.hold.is_some());
-    let held_back = hazardous(view, &list);
 
     match (&findings.error, &note) {
         (Some(error), Some(_)) => problems.push(format!(
@@ -127,15 +134,6 @@ fn set_status(
             findings.missing.len()
         ));
     }
-    if !held_back.is_empty() {
-        let shown = held_back.iter().take(5).map(|&target| {
-            format!("{target} ({})", view.config.hazard(target).unwrap_or_default())
-        });
-        problems.push(format!(
-            "the set {key:?} has entries that are held back: {}",
-            { shown }.join(", ")
-        ));
-    }
     if findings.oddities.unreadable > 0 {
         problems.push(format!(
             "the set {key:?} has {} members that are not addresses, such as {:?}",
@@ -143,30 +141,70 @@ fn set_status(
         ));
     }
     pb::Source {
-        name: source.to_string(),
-        entries: (list.live_count(0) - held_back.len()) as u64,
-        dry_run: set.dry_run,
         on_hold,
         removals_waiting: findings.missing.len() as u64,
-        held_back: held_back.len() as u64,
         unreadable: findings.oddities.unreadable as u64,
         error: findings.error.unwrap_or_default(),
+        ..copy_status(view, &source, problems)
+    }
+}
+
+fn feed_status(plane: &Plane, view: &View, name: &str, problems: &mut Vec<String>) -> pb::Source {
+    let note = FeedNote::stored(&view.notes, name).unwrap_or_default();
+    if note.unreadable > 0 {
+        problems.push(format!(
+            "the feed {name} has {} lines that cannot be read ({})",
+            note.unreadable,
+            note.samples.join("; ")
+        ));
+    }
+    let error = plane.problems.get(&format!("feed {name}")).unwrap_or_default();
+    pb::Source {
+        unreadable: note.unreadable as u64,
+        error,
+        ..copy_status(view, &Source::Feed(name.to_owned()), problems)
+    }
+}
+
+fn copy_status(view: &View, source: &Source, problems: &mut Vec<String>) -> pb::Source {
+    let list = view.lists.get(source).cloned().unwrap_or_default();
+    let held_back = held_back(view, source, &list);
+    if !held_back.is_empty() {
+        let mut shown = held_back.iter().take(5).map(|&target| {
+            format!("{target} ({})", view.config.holds_back(source, target).unwrap_or_default())
+        });
+        problems.push(format!(
+            "{source} has {} entries that are held back: {}",
+            held_back.len(),
+            shown.join(", ")
+        ));
+    }
+    pb::Source {
+        name: source.to_string(),
+        entries: (list.live_count(0) - held_back.len()) as u64,
+        dry_run: view.config.layer_of(source) == Some(Layer::DryRun),
+        held_back: held_back.len() as u64,
+        ..pb::Source::default()
     }
 }
 
 /// Found without a walk over the IPv4 entries, since a very wide one must contain the start of a /8.
-fn hazardous(view: &View, list: &List) -> Vec<Target> {
+fn held_back(view: &View, source: &Source, list: &List) -> Vec<Target> {
     let v4 = (0..256).map(|block| Target::V4(block << 24, block << 24));
+    let special = SPECIAL.into_iter().filter(|_| matches!(source, Source::Feed(_)));
     let v6_entries = list.entries.iter_from(Target::V6(0, 0)).map(|(target, _)| target);
     let proxies =
         view.config.services.values().flat_map(|service| service.trusted_proxies.iter().copied());
     let touching = v4
+        .chain(special)
         .chain(proxies)
         .flat_map(|probe| list.entries.overlapping(probe, Target::MIN))
         .map(|(target, _)| target);
     let suspects = touching.chain(v6_entries.filter(|target| target.is_very_wide()));
     suspects
-        .filter(|&target| list.live(target, 0).is_some() && view.config.hazard(target).is_some())
+        .filter(|&target| {
+            list.live(target, 0).is_some() && view.config.holds_back(source, target).is_some()
+        })
         .sorted()
         .dedup()
         .collect()

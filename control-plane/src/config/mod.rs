@@ -120,6 +120,10 @@ impl Config {
         self.blacklist.redis_sets.iter().find(|set| set.key == key)
     }
 
+    pub(crate) fn feed(&self, name: &str) -> Option<&FeedConfig> {
+        self.blacklist.feeds.iter().find(|feed| feed.name == name)
+    }
+
     fn validate(&self) -> Result<(), Invalid> {
         // An editor that truncates the file before it writes must not unconfigure the fleet.
         Invalid::unless(
@@ -178,6 +182,24 @@ impl Config {
             Invalid::unless(unique, &place, "this set is already watched")?;
             Invalid::unless(!set.key.is_empty(), &place, "the key is empty")?;
         }
+        for (index, feed) in self.blacklist.feeds.iter().enumerate() {
+            let check = |fine, key: &str, cause| {
+                Invalid::unless(fine, &[&"blacklist", &"feeds", &index, &key], cause)
+            };
+            check(is_name(&feed.name), "name", NAME_RULE)?;
+            check(
+                self.blacklist.feeds[..index].iter().all(|other| other.name != feed.name),
+                "name",
+                "an earlier feed has the same name",
+            )?;
+            let fetchable = reqwest::Url::parse(&feed.url)
+                .is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
+            check(
+                fetchable || (feed.path().is_some() && !feed.url.is_empty()),
+                "url",
+                "write an http:// or https:// URL, or a file's path",
+            )?;
+        }
         let sample = self.stats.sample_percent;
         Invalid::unless(
             (0.01..=100.0).contains(&sample),
@@ -209,6 +231,12 @@ impl Config {
 
     /// Makes the control plane's own files relative to the config's folder.
     fn anchor_files(&mut self, folder: &Path) {
+        for feed in &mut self.blacklist.feeds {
+            feed.headers_file = feed.headers_file.take().map(|file| folder.join(file));
+            feed.url = feed
+                .path()
+                .map_or(feed.url.clone(), |path| folder.join(path).display().to_string());
+        }
         let redis = self.redis.iter_mut().flat_map(|r| {
             [&mut r.password_file, &mut r.ca_file, &mut r.cert_file, &mut r.key_file]
         });

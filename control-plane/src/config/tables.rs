@@ -1,9 +1,13 @@
 //! The tables of the config file that only the control plane reads.
 
-use std::path::PathBuf;
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use jiff::{fmt::temporal::DateTimeParser, tz::TimeZone};
 use serde::Deserialize;
+use sidegate_shared::policy::Period;
 
 use crate::auth::Role;
 
@@ -41,13 +45,19 @@ impl Default for RedisConfig {
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct BlacklistConfig {
     pub redis_sets: Vec<SetConfig>,
+    pub feeds: Vec<FeedConfig>,
     pub dry_run_lists: Vec<String>,
     pub max_auto_bans: usize,
 }
 
 impl Default for BlacklistConfig {
     fn default() -> Self {
-        Self { redis_sets: Vec::new(), dry_run_lists: Vec::new(), max_auto_bans: 100_000 }
+        Self {
+            redis_sets: Vec::new(),
+            feeds: Vec::new(),
+            dry_run_lists: Vec::new(),
+            max_auto_bans: 100_000,
+        }
     }
 }
 
@@ -94,5 +104,35 @@ impl TryFrom<String> for Zone {
     fn try_from(text: String) -> Result<Self, String> {
         let zone = DateTimeParser::new().parse_time_zone(&text);
         zone.map(Self).map_err(|_| format!("time zone {text:?}: write a name such as Asia/Shanghai, or an offset such as +08:00"))
+    }
+}
+
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct FeedConfig {
+    pub name: String,
+    /// Or a file's path.
+    pub url: String,
+    #[serde(default = "hourly")]
+    pub every: Period,
+    pub headers_file: Option<PathBuf>,
+    pub encoding: Option<String>,
+    pub column: Option<String>,
+    #[serde(default)]
+    pub include_private: bool,
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+fn hourly() -> Period {
+    Period(Duration::from_secs(3600))
+}
+
+impl FeedConfig {
+    pub fn path(&self) -> Option<&Path> {
+        self.url
+            .strip_prefix("file://")
+            .or((!self.url.contains("://")).then_some(&self.url))
+            .map(Path::new)
     }
 }

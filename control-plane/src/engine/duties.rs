@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Role, Turn};
 use crate::{
     Plane,
+    feeds::Feeds,
     ledger::{List, Source, Topic},
     redis::{lease, link::Link},
     sessions::Keepers,
@@ -111,6 +112,7 @@ impl Rounds<'_> {
 
     async fn step_down(&self) {
         self.plane.watchers.store(None);
+        self.plane.feeds.store(None);
         self.plane.keepers.send_if_modified(|keepers| keepers.take().is_some());
         self.plane.problems.forget("activation");
         if self.plane.engine.view().version.is_some() {
@@ -126,6 +128,10 @@ impl Rounds<'_> {
             plane.watchers.store(
                 self.link.as_ref().map(|link| Arc::new(Watchers::start(plane, link, sets.clone()))),
             );
+        }
+        let feeds = &view.config.blacklist.feeds;
+        if plane.feeds.load().as_ref().is_none_or(|running| running.configs != *feeds) {
+            plane.feeds.store(Some(Arc::new(Feeds::start(plane, feeds.clone()))));
         }
         let fit = plane.keepers.borrow().as_ref().is_some_and(|keepers| keepers.fit(&view.config));
         if let Some(link) = self.link.as_ref().filter(|_| !fit) {
@@ -159,7 +165,7 @@ impl Rounds<'_> {
             Some(_) => {}
         }
         self.store_roster().await;
-        self.drop_unwatched_sets().await;
+        self.drop_unwatched_copies().await;
         Ok(())
     }
 
@@ -173,17 +179,24 @@ impl Rounds<'_> {
         }
     }
 
-    /// Otherwise a set that is watched again one day would bring back its old members.
-    async fn drop_unwatched_sets(&self) {
+    /// Otherwise a set or a feed that is configured again one day would bring back its old entries.
+    async fn drop_unwatched_copies(&self) {
         let mut turn = self.plane.engine.turn().await;
         let view = self.plane.engine.view();
-        for (key, _) in view.notes.all(Topic::Set).filter(|(key, _)| view.config.set(key).is_none())
+        for (topic, source) in
+            [(Topic::Set, Source::Set as fn(String) -> Source), (Topic::Feed, Source::Feed)]
         {
-            turn.change.notes.set(Topic::Set, key, turn.stamp, None);
-            turn.change.lists.insert(
-                Source::Set(key.to_owned()),
-                List { cleared: turn.stamp, ..List::default() },
-            );
+            for (key, _) in view
+                .notes
+                .all(topic)
+                .filter(|(key, _)| view.config.layer_of(&source(key.to_string())).is_none())
+            {
+                turn.change.notes.set(topic, key, turn.stamp, None);
+                turn.change.lists.insert(
+                    source(key.to_owned()),
+                    List { cleared: turn.stamp, ..List::default() },
+                );
+            }
         }
         if !turn.change.is_empty() {
             turn.observe().await;

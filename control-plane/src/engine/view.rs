@@ -55,13 +55,14 @@ pub enum Touched<'a> {
 }
 
 impl Config {
-    /// `None` for the copy of a set that is no longer watched.
+    /// `None` for the copy of a set or a feed that is no longer in the config.
     pub(crate) fn layer_of(&self, source: &Source) -> Option<Layer> {
         let dry_run = match source {
             Source::Allow => return Some(Layer::Allow),
             Source::Manual | Source::Auto => false,
             Source::List(name) => self.blacklist.dry_run_lists.contains(name),
             Source::Set(key) => self.set(key)?.dry_run,
+            Source::Feed(name) => self.feed(name)?.dry_run,
         };
         Some(if dry_run { Layer::DryRun } else { Layer::Ban })
     }
@@ -74,9 +75,24 @@ impl Config {
         self.trusted_proxy_in(target).map(|proxy| format!("it covers the trusted proxy {proxy}"))
     }
 
-    /// Nobody is there to force a watched set's entries, so the hazardous ones are not enforced.
+    /// Why imports and feeds leave a target out: popular lists hold networks that would cut off the operator's own load balancer.
+    pub(crate) fn privacy(&self, target: Target) -> Option<&'static str> {
+        let special = target.is_special().then_some("it covers a private or reserved network");
+        special.or(self.trusted_proxy_in(target).map(|_| "it covers a trusted proxy"))
+    }
+
+    /// Nobody is there to force the entries of a set or a feed, so the hazardous ones are not enforced.
     pub(crate) fn holds_back(&self, source: &Source, target: Target) -> Option<String> {
-        matches!(source, Source::Set(_)).then(|| self.hazard(target))?
+        match source {
+            Source::Set(_) => self.hazard(target),
+            Source::Feed(name) if self.feed(name)?.include_private => {
+                target.is_very_wide().then(|| self.hazard(target))?
+            }
+            Source::Feed(_) => {
+                self.privacy(target).map(str::to_owned).or_else(|| self.hazard(target))
+            }
+            _ => None,
+        }
     }
 }
 

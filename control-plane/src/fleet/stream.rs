@@ -225,6 +225,11 @@ impl Sender<'_> {
                 Some(report::Kind::SessionUse(report)) => {
                     sessions::stream::take_use(self.plane, self.service, &report)
                 }
+                Some(report::Kind::Traffic(report)) => {
+                    if self.plane.traffic.record(self.service, &report) {
+                        self.plane.metrics.bound_reached("traffic");
+                    }
+                }
                 Some(report::Kind::Goodbye(_)) => {
                     self.seat.goodbye();
                     self.plane.chores.notify_one();

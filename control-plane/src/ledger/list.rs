@@ -14,6 +14,15 @@ pub enum Source {
     List(String),
     /// The last known members of a watched set.
     Set(String),
+    /// A feed's last good list.
+    Feed(String),
+}
+
+impl Source {
+    /// Whether the list only mirrors one that somebody else keeps.
+    pub fn is_copy(&self) -> bool {
+        matches!(self, Self::Set(_) | Self::Feed(_))
+    }
 }
 
 impl fmt::Display for Source {
@@ -24,6 +33,7 @@ impl fmt::Display for Source {
             Self::Auto => f.write_str("auto"),
             Self::List(name) => write!(f, "list:{name}"),
             Self::Set(key) => write!(f, "set:{key}"),
+            Self::Feed(name) => write!(f, "feed:{name}"),
         }
     }
 }
@@ -37,8 +47,11 @@ impl FromStr for Source {
             ("manual", _) => Ok(Self::Manual),
             ("auto", _) => Ok(Self::Auto),
             (_, Some(("list", name))) => Ok(Self::List(name.to_owned())),
+            (_, Some(("feed", name))) => Ok(Self::Feed(name.to_owned())),
             (_, Some(("set", key))) => Ok(Self::Set(key.to_owned())),
-            _ => Err(format!("source {text:?}: it must be manual, auto, list:NAME or set:KEY")),
+            _ => Err(format!(
+                "source {text:?}: it must be manual, auto, list:NAME, set:KEY or feed:NAME"
+            )),
         }
     }
 }
@@ -136,8 +149,8 @@ impl List {
     }
 
     pub(super) fn tidy(&mut self, source: &Source, now_ms: u64) {
-        if let Source::Set(_) = source {
-            // A set's copy is the whole truth as of its newest change, which stands in for all its removals.
+        if source.is_copy() {
+            // A copy is the whole truth as of its newest change, which stands in for all its removals.
             let newest = self.newest_stamp();
             if self.cleared < newest {
                 *self = Self {

@@ -53,6 +53,7 @@ pub enum Topic {
     /// By "SERVICE UPSTREAM".
     Drained,
     Set,
+    Feed,
 }
 
 impl Topic {
@@ -63,6 +64,7 @@ impl Topic {
             Self::Roster => "roster",
             Self::Drained => "drained",
             Self::Set => "set",
+            Self::Feed => "feed",
         };
         format!("{topic}:{key}")
     }

@@ -115,8 +115,10 @@ impl Sessions for SessionsService {
         detached(async move {
             let [old, new] = [&request.old_id, &request.new_id]
                 .map(|id| Some(id.as_str()).filter(|id| !id.is_empty()));
-            let superseded =
-                keeper.settle(request.occasion(), old, new).await.map_err(unavailable)?;
+            let superseded = keeper
+                .settle(request.occasion(), old, new, request.was_live)
+                .await
+                .map_err(unavailable)?;
             let knows = keeper.is_known_to();
             plane
                 .roster
@@ -222,7 +224,7 @@ pub async fn revoke(call: Call, request: pb::RevokeRequest) -> Result<pb::Revoke
         };
         ids.extend(Some(request.id.clone()).filter(|id| ids.is_empty() && is_id(id)));
         for id in ids {
-            revoked += u64::from(keeper.kill(&id).await.map_err(unavailable)?);
+            revoked += u64::from(keeper.kill(&id, false).await.map_err(unavailable)?);
         }
     }
     let tests: Vec<_> = keepers.iter().map(|keeper| keeper.is_known_to()).collect();

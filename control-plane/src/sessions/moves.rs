@@ -132,14 +132,14 @@ impl Keeper {
     }
 
     /// Follows pointers to the id that holds the session now. With `kill`, every id on the way dies.
-    async fn walk(&self, id: &str, kill: bool) -> Result<Resolved> {
+    async fn walk(&self, id: &str, kill: bool, was_live: bool) -> Result<Resolved> {
         let mut resolved =
             Resolved { id: id.to_owned(), session: Some(Session::Dead), pointer: None };
         for _ in 0..MAX_CHAIN {
             let hash = IdHash::of(&resolved.id);
             let _changing = self.changing.lock(hash).await;
             let Some(next) = self.follow(&resolved.id).await? else {
-                let was_live = self.table.tracked(hash).is_some();
+                let was_live = was_live || self.table.tracked(hash).is_some();
                 resolved.session = self.read(&resolved.id, !kill).await?;
                 // An id that never was a login gets no tombstone, or made-up ids could fill the table.
                 if kill && (was_live || resolved.session.is_some() || resolved.pointer.is_some()) {
@@ -158,12 +158,12 @@ impl Keeper {
     }
 
     pub(super) async fn resolve(&self, id: &str) -> Result<Resolved> {
-        self.walk(id, false).await
+        self.walk(id, false, false).await
     }
 
     /// Returns whether the id led to a live session. The ids that point to this one die with it.
-    pub(super) async fn kill(&self, id: &str) -> Result<bool> {
-        Ok(matches!(self.walk(id, true).await?.session, Some(Session::Live(_))))
+    pub(super) async fn kill(&self, id: &str, was_live: bool) -> Result<bool> {
+        Ok(matches!(self.walk(id, true, was_live).await?.session, Some(Session::Live(_))))
     }
 
     pub(super) async fn move_to(&self, id: &str, to: pb::Pointer) -> Result<Resolved> {
@@ -224,6 +224,7 @@ impl Keeper {
         occasion: Occasion,
         old: Option<&str>,
         new: Option<&str>,
+        was_live: bool,
     ) -> Result<bool> {
         let mut superseded = false;
         if let Some(old) =
@@ -242,7 +243,7 @@ impl Keeper {
                 drop(changing);
             }
             if !superseded {
-                self.kill(old).await?;
+                self.kill(old, was_live).await?;
             }
         }
         if let Some(current) = new.or(old).filter(|_| occasion != Occasion::Logout) {

@@ -10,12 +10,13 @@ use std::{
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use sidegate_shared::{
+    lists::MAX_ENTRIES,
     table::{Table, TargetSet},
     target::Target,
 };
 use tokio::task::JoinHandle;
 
-use crate::{MAX_LIST_ENTRIES, ledger::List, redis::link::Link};
+use crate::{ledger::List, redis::link::Link};
 
 /// A millisecond or two of Redis's time for each call.
 const PAGE: usize = 4000;
@@ -132,8 +133,8 @@ impl Scan {
             }
         }
         ensure!(
-            self.seen.inserted() <= MAX_LIST_ENTRIES,
-            "it has more than {MAX_LIST_ENTRIES} members, which is the limit"
+            self.seen.inserted() <= MAX_ENTRIES,
+            "it has more than {MAX_ENTRIES} members, which is the limit"
         );
         Ok(cursor == 0)
     }

@@ -1,3 +1,4 @@
 //! What the control plane counts.
 
 pub mod cache;
+pub mod traffic;

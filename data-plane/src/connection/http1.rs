@@ -28,9 +28,12 @@ pub async fn serve(
     header_size: usize,
 ) -> Option<(Socket, Bytes)> {
     let unread = request_line::escaped(&unread).unwrap_or(unread);
+    let title_case = client.worker.with_snapshot(|snapshot| {
+        snapshot.is_some_and(|snapshot| snapshot.policy.service.title_case_headers)
+    });
     let mut builder = Builder::new();
     builder
-        .title_case_headers(true)
+        .title_case_headers(title_case)
         .max_headers(request::headers::MAX_HEADER_LINES)
         .max_header_size(header_size)
         .max_buf_size(header_size.max(256 << 10));

@@ -67,7 +67,7 @@ impl Socket {
             Self::Plain(socket) => socket,
             Self::Tls(socket) => socket.get_ref().0,
         };
-        let _ = socket2::SockRef::from(socket.socket()).set_linger(Some(Duration::ZERO));
+        socket.abort();
     }
 }
 

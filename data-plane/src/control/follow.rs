@@ -8,7 +8,8 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use sidegate_proto::{
-    Ack, Goodbye, HEARTBEAT, Hello, Nack, Notice, Report, SILENCE, SessionAck, Update,
+    Ack, Goodbye, HEARTBEAT, Hello, Nack, Notice, Report, SILENCE, SessionAck, TrafficReport,
+    Update,
     connect::{ClientTls, Secret, describe},
     notice, report,
     sessions_client::SessionsClient,
@@ -45,6 +46,7 @@ pub struct Follower {
     pub sidecar: Arc<Sidecar>,
     pub installer: Arc<Installer>,
     pub saver: Arc<Saver>,
+    pub traffic: tokio::sync::Mutex<mpsc::Receiver<TrafficReport>>,
     /// Cancelled by the follower once the first update is in force.
     pub synced: CancellationToken,
     /// Makes the follower say goodbye and end.
@@ -156,6 +158,7 @@ impl Follower {
             () = self.acknowledge(&reports) => {}
             () = self.report_usage(&reports) => {}
             () = self.report_sessions(&reports) => {}
+            () = self.report_traffic(&reports) => {}
             () = self.leave.cancelled() => {}
         }
         send(&reports, report::Kind::Goodbye(Goodbye {})).await;
@@ -265,6 +268,12 @@ impl Follower {
         loop {
             send(reports, report::Kind::SessionUse(self.sidecar.sessions.next_report().await))
                 .await;
+        }
+    }
+
+    async fn report_traffic(&self, reports: &mpsc::Sender<Report>) {
+        while let Some(report) = self.traffic.lock().await.recv().await {
+            send(reports, report::Kind::Traffic(report)).await;
         }
     }
 

@@ -11,8 +11,8 @@ const SHARDS: usize = 256;
 /// Kept in the lowest bit of a slot's key.
 const REFUSED: u64 = 1;
 
-/// Keys, then their times. Plain integers, so that pages which are never used are never resident.
-type Set = [[u64; WAYS]; 2];
+/// Slots of a key and a time. Plain integers, so that pages which are never used are never resident.
+type Set = [[u64; 2]; WAYS];
 
 #[repr(align(64))]
 struct Shard(Mutex<Vec<Set>>);
@@ -39,42 +39,49 @@ pub enum Taken {
 impl Buckets {
     pub fn new(keys: usize) -> Self {
         let sets = keys.div_ceil(SHARDS * WAYS).max(1);
-        Self((0..SHARDS).map(|_| Shard(Mutex::new(vec![[[0; WAYS]; 2]; sets]))).collect())
+        Self((0..SHARDS).map(|_| Shard(Mutex::new(vec![[[0; 2]; WAYS]; sets]))).collect())
     }
 
     fn with_set<T>(&self, key: u64, work: impl FnOnce(&mut Set, Option<usize>) -> T) -> T {
         let mut sets = self.0[(key >> 1) as usize % SHARDS].0.lock();
         let index = (((key >> 32) * sets.len() as u64) >> 32) as usize;
-        let way = sets[index][0].iter().position(|&held| held | REFUSED == key | REFUSED);
+        let way = ways(key).find(|&way| sets[index][way][0] | REFUSED == key | REFUSED);
         work(&mut sets[index], way)
     }
 
     pub fn take(&self, key: u64, terms: Terms, now: u64) -> Taken {
-        self.with_set(key, |[keys, times], way| {
-            let Some(way) = way else {
+        self.with_set(key, |set, way| {
+            let Some([held, time]) = way.map(|way| &mut set[way]) else {
                 let worth =
-                    |&way: &usize| (times[way] > now && keys[way] & REFUSED != 0, times[way]);
-                let way = (0..WAYS).min_by_key(worth).unwrap_or(0);
-                let taken = if times[way] > now { Taken::ByEvicting } else { Taken::Yes };
-                (keys[way], times[way]) = (key & !REFUSED, now.saturating_add(terms.cost));
+                    |&way: &usize| (set[way][1] > now && set[way][0] & REFUSED != 0, set[way][1]);
+                let slot = &mut set[ways(key).min_by_key(worth).unwrap_or(0)];
+                let taken = if slot[1] > now { Taken::ByEvicting } else { Taken::Yes };
+                *slot = [key & !REFUSED, now.saturating_add(terms.cost)];
                 return taken;
             };
-            let debt = times[way].saturating_sub(now).saturating_add(terms.cost);
+            let debt = time.saturating_sub(now).saturating_add(terms.cost);
             if debt > terms.credit {
-                keys[way] |= REFUSED;
+                *held |= REFUSED;
                 return Taken::NotFor { nanos: debt - terms.credit };
             }
-            times[way] = now.saturating_add(debt);
+            *time = now.saturating_add(debt);
             Taken::Yes
         })
     }
 
     /// Changes when a bucket is paid off, if the table has it.
     pub fn adjust(&self, key: u64, change: impl FnOnce(u64) -> u64) {
-        self.with_set(key, |[_, times], way| {
-            way.into_iter().zip([change]).for_each(|(way, change)| times[way] = change(times[way]))
+        self.with_set(key, |set, way| {
+            if let Some(way) = way {
+                set[way][1] = change(set[way][1]);
+            }
         });
     }
+}
+
+/// Each key starts at a way of its own, so most are found in the first cache line that is read.
+fn ways(key: u64) -> impl Iterator<Item = usize> {
+    (0..WAYS).map(move |step| ((key >> 16) as usize + step) % WAYS)
 }
 
 #[cfg(test)]

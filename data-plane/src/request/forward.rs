@@ -18,6 +18,7 @@ use smallvec::SmallVec;
 
 use super::{
     download::{Content, Download, Exchange},
+    draft::Draft,
     headers,
     refusal::Refusal,
     upload::{Pauses, Upload, UploadBody},
@@ -43,7 +44,7 @@ pub struct Forward<'a> {
     address: IpAddr,
     routing: &'a Routing,
     pool: &'a Pool,
-    head: Parts,
+    head: Draft,
     upload: Option<Rc<Upload>>,
     alarm: Rc<Alarm>,
     started: Instant,
@@ -109,7 +110,7 @@ impl<'a> Forward<'a> {
             address,
             routing,
             pool,
-            head,
+            head: Draft::new(head),
             upload,
             alarm,
             started,
@@ -122,7 +123,7 @@ impl<'a> Forward<'a> {
 
     /// Returns the answer, and the server that gave it if that is one that holds sessions.
     pub async fn send(
-        &self,
+        &mut self,
         mut guest: Option<&mut Guest<'_>>,
         mut line: Option<&mut Line>,
     ) -> Result<(Response<Content>, Option<&'a Server>), Refusal> {
@@ -159,6 +160,7 @@ impl<'a> Forward<'a> {
             let metrics = &self.client.worker.sidecar.metrics;
             let delivered = matches!(failure, Failure::Broken(_) | Failure::TimedOut);
             refusal = match &failure {
+                _ if !delivered && matches!(refusal, Refusal::HandoverFailed) => refusal,
                 Failure::Connect(error) if error.kind() == io::ErrorKind::TimedOut => {
                     Refusal::UpstreamTimedOut
                 }
@@ -197,7 +199,7 @@ impl<'a> Forward<'a> {
 
     /// A pooled connection may have been closed just now through no fault of the server, so a new one gets a turn too.
     async fn try_server(
-        &self,
+        &mut self,
         lease: &Lease,
         mut guest: Option<&mut Guest<'_>>,
         tried: &[usize],
@@ -213,9 +215,15 @@ impl<'a> Forward<'a> {
                 .filter(|guest| guest.needs_preparing(self.pool, &lease.server, self.started))
             {
                 let http2 = self.pool.protocol == Protocol::Http2;
-                Box::pin(guest.prepare(self.pool, &lease.server, tried, &self.head.headers, http2))
-                    .await
-                    .map_err(Failure::Session)?;
+                Box::pin(guest.prepare(
+                    self.pool,
+                    &lease.server,
+                    tried,
+                    self.head.headers(),
+                    http2,
+                ))
+                .await
+                .map_err(Failure::Session)?;
             }
             match self.exchange(lease, &mut channel, guest.as_deref()).await {
                 Ok(response) => return Ok((channel, response)),
@@ -227,16 +235,20 @@ impl<'a> Forward<'a> {
     }
 
     async fn connect(&self, lease: &Lease) -> io::Result<(Channel, bool)> {
-        tokio::time::timeout(self.pool.timeouts.connect, lease.open(self.http2)).await?
+        tokio::time::timeout(
+            self.pool.timeouts.connect,
+            lease.open(self.http2, self.routing.policy.service.title_case_headers),
+        )
+        .await?
     }
 
     async fn exchange(
-        &self,
+        &mut self,
         lease: &Lease,
         channel: &mut Channel,
         guest: Option<&Guest<'_>>,
     ) -> Result<Response<Incoming>, Failure> {
-        let mut head = self.head.clone();
+        let mut head = self.head.take();
         guest.inspect(|guest| guest.present(&mut head.headers, &mut head.uri));
         headers::address_to(&mut head, &lease.server, self.http2, self.upload.is_some())
             .map_err(Failure::Client)?;

@@ -151,8 +151,8 @@ pub fn request_id(client: &Client, headers: &HeaderMap) -> HeaderValue {
     let plausible = |id: &&HeaderValue| {
         (1..=128).contains(&id.len()) && id.as_bytes().iter().all(u8::is_ascii_graphic)
     };
+    client.worker.request_ids.update(|id| id.wrapping_add(1));
     headers.get(&X_REQUEST_ID).filter(plausible).cloned().unwrap_or_else(|| {
-        client.worker.request_ids.update(|id| id.wrapping_add(1));
         let (id, mut scratch) =
             (client.worker.request_ids.get(), client.worker.scratch.borrow_mut());
         if scratch.capacity() < 256 {

@@ -2,6 +2,7 @@
 
 pub mod client_address;
 pub mod download;
+mod draft;
 mod forward;
 pub mod headers;
 pub mod refusal;
@@ -70,6 +71,13 @@ pub async fn serve(
     };
     let mut admitted =
         worker.with_snapshot(|snapshot| arrival.admit(snapshot.ok_or(Refusal::NotReady)?));
+    let refused = admitted.as_ref().is_err_and(|refusal| refusal.decision().is_refusal());
+    worker.traffic.borrow_mut().count(
+        arrival.origin.client,
+        arrival.head.uri.path(),
+        true,
+        refused,
+    );
     let id = headers::request_id(&client, &arrival.head.headers);
     let mut line = worker
         .sidecar
@@ -156,30 +164,39 @@ impl Arrival<'_> {
         let (routing, mut guest) = (admitted.routing.clone(), None);
         let policy = &*routing.policy;
         if let Some(settings) = &policy.service.sessions {
-            let guest = guest.insert(
-                Guest::admit(
-                    &self.client.worker,
-                    policy,
-                    settings,
-                    &self.head,
+            let gated = Guest::admit(
+                &self.client.worker,
+                policy,
+                settings,
+                &self.head,
+                self.origin.client,
+                self.time,
+            )
+            .await
+            .and_then(|guest| {
+                if !policy.user_limits.is_empty() {
+                    self.limit(
+                        &policy.user_limits,
+                        &CanonicalPath::parse(self.head.uri.path()),
+                        guest.user(),
+                        admitted,
+                    )?;
+                }
+                Ok(guest)
+            });
+            if gated.as_ref().is_err_and(|refusal| refusal.decision().is_refusal()) {
+                self.client.worker.traffic.borrow_mut().count(
                     self.origin.client,
-                    self.time,
-                )
-                .await?,
-            );
-            if !policy.user_limits.is_empty() {
-                self.limit(
-                    &policy.user_limits,
-                    &CanonicalPath::parse(self.head.uri.path()),
-                    guest.user(),
-                    admitted,
-                )?;
+                    self.head.uri.path(),
+                    false,
+                    true,
+                );
             }
-            guest.departs();
+            guest.insert(gated?).departs();
         }
         let upgrade = headers::upgrade(&self.head);
         headers::for_upstream(&mut self.head, self.client, self.origin, id, upgrade);
-        let forward = Forward::new(
+        let mut forward = Forward::new(
             self.client,
             self.origin.client,
             &routing,

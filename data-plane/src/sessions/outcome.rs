@@ -125,6 +125,7 @@ impl Guest<'_> {
             occasion: occasion.into(),
             old_id,
             new_id,
+            was_live: self.login.is_some(),
         }
     }
 

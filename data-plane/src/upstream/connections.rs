@@ -107,11 +107,13 @@ impl Connections {
     }
 
     /// Also says whether the connection is one that was open already, as an HTTP/2 one may be.
-    pub async fn open(&self, http2: bool) -> io::Result<(Channel, bool)> {
+    pub async fn open(&self, http2: bool, title_case: bool) -> io::Result<(Channel, bool)> {
         if !http2 {
             return Ok((
                 Channel::Http1(
-                    Http1::handshake(self.dial(false).await?).await.map_err(io::Error::other)?,
+                    Http1::handshake(self.dial(false).await?, title_case)
+                        .await
+                        .map_err(io::Error::other)?,
                 ),
                 false,
             ));

@@ -52,10 +52,10 @@ pub struct Http1 {
 }
 
 impl Http1 {
-    pub async fn handshake(socket: Socket) -> hyper::Result<Box<Self>> {
+    pub async fn handshake(socket: Socket, title_case: bool) -> hyper::Result<Box<Self>> {
         let mut builder = Builder::new();
         builder
-            .title_case_headers(true)
+            .title_case_headers(title_case)
             .max_buf_size(BUFFER_BYTES)
             .max_headers(MAX_HEADER_LINES)
             .allow_spaces_after_header_name_in_responses(true);

@@ -25,6 +25,7 @@ use crate::{
     Sidecar,
     metrics::{Bound, Counts},
     snapshot::{Policy, Snapshot},
+    traffic::Tally,
     upstream::connections::{Connections, SWEEP_EVERY},
 };
 
@@ -39,6 +40,7 @@ pub struct Worker {
     /// Header values are cut from here, so they need no allocation each.
     pub scratch: RefCell<BytesMut>,
     pub request_ids: Cell<u128>,
+    pub traffic: RefCell<Tally>,
     snapshot: RefCell<SnapshotCache>,
     routing: RefCell<Option<Rc<Routing>>>,
     sessions: RefCell<Cache<Arc<ArcSwap<SessionMap>>, Arc<SessionMap>>>,
@@ -63,6 +65,7 @@ impl Worker {
             alarms: Rc::default(),
             dismiss: Notify::new(),
             scratch: RefCell::default(),
+            traffic: RefCell::default(),
             request_ids: Cell::new(fastrand::u128(..)),
             routing: RefCell::default(),
         });
@@ -135,11 +138,22 @@ impl Worker {
         }
     }
 
-    /// Also lets an idle worker drop an old snapshot.
+    /// Also lets an idle worker drop an old snapshot, and give back the memory that a burst took.
     async fn keep_house(self: Rc<Self>) {
-        loop {
+        for round in 0u64.. {
+            let requests = self.request_ids.get();
             tokio::time::sleep(SWEEP_EVERY).await;
+            if round % 4 == 0 {
+                mimalloc::collect(requests == self.request_ids.get());
+            }
             self.report_sessions();
+            if let Some(report) = self.traffic.borrow_mut().take()
+                && (report.clients_missing
+                    | report.paths_missing
+                    | self.sidecar.traffic.try_send(report).is_err())
+            {
+                self.sidecar.metrics.bound_reached(Bound::TrafficReport);
+            }
             self.sessions.borrow_mut().load();
             if let Some(routing) =
                 self.with_snapshot(|snapshot| Some(self.routing(&snapshot?.policy)))

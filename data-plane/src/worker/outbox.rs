@@ -12,6 +12,10 @@ use std::{
     time::Duration,
 };
 
+use rustix::{
+    io::Errno,
+    net::{SendFlags, Shutdown, send, shutdown},
+};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{
@@ -63,8 +67,10 @@ impl Batched {
         Self { reader, writer: Rc::new(writer) }
     }
 
-    pub fn socket(&self) -> &TcpStream {
-        self.reader.as_ref()
+    /// Makes the close a reset.
+    pub fn abort(&self) {
+        self.writer.send();
+        let _ = socket2::SockRef::from(self.reader.as_ref()).set_linger(Some(Duration::ZERO));
     }
 
     /// Ready once all that was written before is with the kernel.
@@ -101,12 +107,20 @@ impl Writer {
             return;
         }
         let mut bytes = self.unsent.take();
-        let sent = match self.socket.borrow().as_ref().map(|socket| socket.try_write(&bytes)) {
-            Some(Ok(sent)) => sent,
-            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => 0,
-            // The socket is broken, which the next read or write shows.
-            _ => bytes.len(),
-        };
+        let sent = self.socket.borrow().as_ref().map_or(bytes.len(), |socket| {
+            // The last bytes of a connection share their packet with its close.
+            let is_last = Rc::strong_count(self) == 1;
+            let sent = send(
+                socket.as_ref(),
+                &bytes,
+                if is_last { SendFlags::NOSIGNAL | SendFlags::MORE } else { SendFlags::NOSIGNAL },
+            );
+            if is_last && sent == Ok(bytes.len()) {
+                let _ = shutdown(socket.as_ref(), Shutdown::Write);
+            }
+            // A broken socket shows at the next read or write.
+            sent.unwrap_or_else(|error| if error == Errno::AGAIN { 0 } else { bytes.len() })
+        });
         if sent < bytes.len() {
             self.congested.set(true);
             spawn_local(self.clone().send_slowly(bytes, sent));

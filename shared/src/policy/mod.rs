@@ -46,6 +46,9 @@ pub struct Service {
     pub proxy_protocol: bool,
     #[serde(default)]
     pub ready_follows_upstreams: bool,
+    /// Over HTTP/1, for programs that cannot read lower-case header names.
+    #[serde(default)]
+    pub title_case_headers: bool,
     #[serde(default)]
     pub limits: Vec<Limit>,
     /// How a banned client is answered.

@@ -25,7 +25,9 @@ fn apps_and_sessions_are_counted_in_redis_hashes() {
     let anywhere = |line: &str| {
         nodes.iter().find_map(|node| node.try_query::<redis::Value>(line).ok()).unwrap()
     };
-    ["SET item:1 teapot", "HSET item:2 name pen", "HSET session:a user alice"].map(anywhere);
+    ["SET item:1 teapot", "HSET item:2 name pen", "HSET session:a user alice"]
+        .into_iter()
+        .for_each(|line| drop(anywhere(line)));
     let site = Site::new(&config("key_prefixes = ['item:']"));
     let mut cache = grpc::cache(&site.control.url(), "cache-token");
     let mut get = |key: &str| {

@@ -1,6 +1,7 @@
 //! Starts real processes for the tests and the benchmark. Everything listens on loopback, and ends when it is dropped.
 
 pub mod certificates;
+pub mod chromium;
 pub mod fleet;
 pub mod grpc;
 pub mod http;

@@ -11,13 +11,15 @@ use parking_lot::Mutex;
 
 use crate::{process::free_address, upstream::Server};
 
+type Action = Box<dyn FnOnce() + Send>;
+
 struct Settings {
     to: SocketAddr,
     silent: bool,
     /// Each connection is closed once it has carried this much towards its client.
     byte_limit: usize,
     last_words: Option<&'static str>,
-    ambush: Option<(&'static str, Box<dyn FnOnce() + Send>)>,
+    ambush: Option<(&'static str, Action)>,
 }
 
 pub struct Relay {

@@ -1,11 +1,15 @@
 //! The command line.
 
-use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, time::Duration};
+mod servers;
+
+use std::path::PathBuf;
 
 use clap::{
     ArgAction, Args, CommandFactory, Parser, Subcommand, ValueEnum, builder::BoolishValueParser,
 };
-use sidegate_shared::{policy::Address, time::parse_duration};
+use sidegate_shared::time::parse_duration;
+
+pub use self::servers::{Control, LogFormat, Proxy, ProxyToken, Sidecar, Up};
 
 /// Bans, rate limits and load balancing for a fleet of web servers.
 #[derive(Parser)]
@@ -61,6 +65,21 @@ pub enum Command {
     Why { address: String },
     /// Show the control planes, sources, sidecars and upstreams, and what is wrong
     Status,
+    /// Show the busiest clients and paths; on a terminal, live
+    Top {
+        /// minute, hour or day
+        #[arg(long, default_value = "minute")]
+        window: String,
+        /// Only this service [default: the whole fleet]
+        #[arg(long, value_name = "NAME")]
+        service: Option<String>,
+        /// How many of each to show
+        #[arg(long, default_value_t = 10)]
+        limit: u32,
+        /// Print once, also on a terminal
+        #[arg(long)]
+        once: bool,
+    },
     /// Show who changed what, when and why
     Audit {
         /// The most entries to show, newest first
@@ -91,8 +110,14 @@ pub enum Command {
 pub enum Ban {
     #[command(flatten)]
     Entries(Entries),
-    /// Print every ban in force, one address or CIDR network a line
-    Export,
+    /// Add the bans of a list: plain text, CSV, JSON, or a config of nginx, Apache, ipset or TCP wrappers
+    Import(Import),
+    /// Print every ban in force, in a form that imports again
+    Export {
+        /// The plain form has one address or CIDR network a line; CSV and JSON also have reasons and expiry
+        #[arg(long, default_value = "plain")]
+        format: ExportFormat,
+    },
     /// End the hold on a watched Redis set, and lift the bans that it no longer has
     Release {
         redis_key: String,
@@ -108,7 +133,7 @@ pub enum Entries {
         #[arg(required = true, value_name = "TARGET")]
         targets: Vec<String>,
         /// How long it lasts, as in 30s, 10m, 1h or 7d [default: for ever]
-        #[arg(long = "for", value_name = "DURATION")]
+        #[arg(long = "for", value_name = "DURATION", value_parser = duration)]
         duration: Option<String>,
         /// Accept a very wide target, or a ban that covers a trusted proxy
         #[arg(long)]
@@ -127,7 +152,7 @@ pub enum Entries {
     List {
         /// Only entries that overlap this address, network or range
         target: Option<String>,
-        /// Only this source: manual, auto, list:NAME or set:KEY
+        /// Only this source: manual, auto, list:NAME, set:KEY or feed:NAME
         #[arg(long)]
         source: Option<String>,
         /// Only entries whose reason contains this
@@ -191,6 +216,47 @@ pub enum Stats {
 }
 
 #[derive(Args)]
+pub struct Import {
+    /// The list, or "-" for standard input
+    pub file: PathBuf,
+    /// Make the file the whole of this named list, instead of adding to the manual one
+    #[arg(long, value_name = "LIST")]
+    pub replace: Option<String>,
+    /// How long the bans last, unless the file says [default: for ever]
+    #[arg(long = "for", value_name = "DURATION", value_parser = duration)]
+    pub duration: Option<String>,
+    /// Say what would change, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Import the lines that can be read, even if others cannot
+    #[arg(long)]
+    pub skip_invalid: bool,
+    /// Keep private and reserved networks; with --force, trusted proxies too
+    #[arg(long)]
+    pub include_private: bool,
+    /// Accept very wide targets, or a file with no bans
+    #[arg(long)]
+    pub force: bool,
+    /// The file's encoding, such as gbk or windows-1252 [default: UTF-8, or what its byte order mark says]
+    #[arg(long, value_name = "NAME")]
+    pub encoding: Option<String>,
+    /// The column or JSON key with the addresses, by name or number; FIRST-LAST for ranges
+    #[arg(long)]
+    pub column: Option<String>,
+    #[command(flatten)]
+    pub change: Change,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum ExportFormat {
+    Plain,
+    Csv,
+    Json,
+    Nginx,
+    Ipset,
+}
+
+#[derive(Args)]
 pub struct Drain {
     /// As the config spells it, or one address that its name resolves to
     pub upstream: String,
@@ -251,130 +317,9 @@ pub struct Common {
 
 pub const DEFAULT_CONTROL: &str = "http://127.0.0.1:7600";
 
-#[derive(Args)]
-pub struct ProxyToken {
-    /// The sidecars' token [default on loopback: the one in the state folder]
-    #[arg(long, value_name = "TOKEN")]
-    pub proxy_token: Option<String>,
-    /// A file that holds it, which may change while running
-    #[arg(long, value_name = "FILE")]
-    pub proxy_token_file: Option<PathBuf>,
-}
-
-#[derive(Args)]
-pub struct Up {
-    /// A server to forward to; repeat it for more [default: a built-in page]
-    #[arg(long, value_name = "ADDR", value_delimiter = ',', value_parser = upstream)]
-    pub upstream: Vec<String>,
-    /// The config file, which is reread when it changes
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-    /// The Redis to use, instead of the config's
-    #[arg(long, value_name = "URL")]
-    pub redis: Option<String>,
-    #[command(flatten)]
-    pub sidecar: Sidecar,
-}
-
-#[derive(Args)]
-pub struct Control {
-    /// The config file, which is reread when it changes and on SIGHUP
-    #[arg(long, value_name = "FILE")]
-    pub config: PathBuf,
-    /// Where to serve gRPC and the probes
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7600")]
-    pub listen: SocketAddr,
-    /// Where to serve only /healthz, /readyz and /metrics, without TLS
-    #[arg(long, value_name = "ADDR")]
-    pub ops_listen: Option<SocketAddr>,
-    /// The URL at which standbys reach this control plane [default: from --listen, or this host's name]
-    #[arg(long, value_name = "URL")]
-    pub advertise: Option<String>,
-    /// The Redis to use, instead of the config's
-    #[arg(long, value_name = "URL")]
-    pub redis: Option<String>,
-    /// Serve TLS with this certificate chain, which may change while running
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
-    pub tls_cert: Option<PathBuf>,
-    /// That certificate's key
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    pub tls_key: Option<PathBuf>,
-    /// Require client certificates from this authority
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    pub tls_client_ca: Option<PathBuf>,
-    /// Allow plaintext beyond loopback, because a service mesh encrypts it
-    #[arg(long)]
-    pub behind_mesh: bool,
-    #[command(flatten)]
-    pub token: ProxyToken,
-}
-
-#[derive(Args)]
-pub struct Proxy {
-    #[command(flatten)]
-    pub sidecar: Sidecar,
-    /// Take the listening sockets from the sidecar that runs with the same name and state folder
-    #[arg(long)]
-    pub take_over: bool,
-}
-
-#[derive(Args)]
-pub struct Sidecar {
-    /// The service to serve [default: the config's only one]
-    #[arg(long, value_name = "NAME")]
-    pub service: Option<String>,
-    /// The sidecar's name in `status` [default: its host and port]
-    #[arg(long)]
-    pub name: Option<String>,
-    /// Where to serve clients; with --tls-cert, over TLS
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8090")]
-    pub listen: SocketAddr,
-    /// Where to serve clients without TLS as well
-    #[arg(long, value_name = "ADDR")]
-    pub plain_listen: Option<SocketAddr>,
-    /// Where to serve /healthz, /readyz and /metrics
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7601")]
-    pub ops_listen: SocketAddr,
-    /// A certificate chain, which may change while running; repeat it for more names
-    #[arg(long, value_name = "FILE", value_delimiter = ',')]
-    pub tls_cert: Vec<PathBuf>,
-    /// Each certificate's key, in the same order
-    #[arg(long, value_name = "FILE", value_delimiter = ',')]
-    pub tls_key: Vec<PathBuf>,
-    /// Worker threads [default: one a core]
-    #[arg(long, value_name = "N")]
-    pub workers: Option<NonZeroUsize>,
-    /// How many rate-limit buckets to keep, at 16 bytes each
-    #[arg(long, value_name = "N", default_value_t = 1 << 18, value_parser = clap::value_parser!(u32).range(2048..=1 << 28))]
-    pub limit_keys: u32,
-    /// Write an access log to this file, or to standard output with "-"; SIGHUP reopens it
-    #[arg(long, value_name = "FILE")]
-    pub access_log: Option<PathBuf>,
-    /// The access log's format
-    #[arg(long, value_name = "FORMAT", default_value = "combined")]
-    pub access_log_format: LogFormat,
-    /// How long to keep accepting after SIGTERM, with /readyz off [default: 5s, or 0s on loopback]
-    #[arg(long, value_name = "DURATION", value_parser = duration_or_zero)]
-    pub drain_delay: Option<Duration>,
-    /// How long requests in flight then get to finish
-    #[arg(long, value_name = "DURATION", value_parser = duration_or_zero, default_value = "20s")]
-    pub drain_timeout: Duration,
-    #[command(flatten)]
-    pub token: ProxyToken,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum LogFormat {
-    Combined,
-    Json,
-}
-
-fn duration_or_zero(text: &str) -> Result<Duration, String> {
-    if matches!(text, "0" | "0s" | "0ms") { Ok(Duration::ZERO) } else { parse_duration(text) }
-}
-
-fn upstream(text: &str) -> Result<String, String> {
-    Address::try_from(text.to_owned()).map(|address| address.to_string())
+/// Checked here too, so that an empty variable cannot turn `--for "$TIME"` into a ban for ever.
+fn duration(text: &str) -> Result<String, String> {
+    parse_duration(text).map(|_| text.to_owned())
 }
 
 #[cfg(test)]

@@ -1,0 +1,238 @@
+//! Targets for one list, checked as they arrive and stored all together or not at all.
+
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
+
+use itertools::Itertools;
+use sidegate_proto as pb;
+use sidegate_shared::{
+    lists::{Label, MAX_ENTRIES},
+    policy::{NAME_RULE, is_name},
+    table::{Table, TargetSet},
+    target_map::join,
+    time::{Expiry, now_ms},
+};
+use tokio::task::block_in_place;
+use tonic::{Status, Streaming};
+
+use super::{
+    bans::{Kind, parse, summary},
+    change::{Call, Patience, optional_duration},
+    listing,
+};
+use crate::{
+    config::Config,
+    ledger::{List, Record, Source, Stamp},
+};
+
+const MAX_NAMED_LISTS: usize = 100;
+const HELD_BACK_SHOWN: usize = 20;
+
+pub struct Addition {
+    source: Source,
+    /// The first message, without its targets.
+    settings: pb::ImportRequest,
+    duration: Option<Duration>,
+    patience: Patience,
+    groups: BTreeMap<Label, TargetSet>,
+    received: usize,
+    response: pb::AddResponse,
+}
+
+pub async fn gather(
+    call: &Call,
+    mut requests: Streaming<pb::ImportRequest>,
+) -> Result<Addition, Status> {
+    let (view, _) = call.plane.engine.active()?;
+    let first =
+        requests.message().await?.ok_or_else(|| Status::invalid_argument("the stream is empty"))?;
+    let source = match first.list.as_str() {
+        "" if first.replace => {
+            return Err(Status::invalid_argument("replace needs the name of a list"));
+        }
+        "" => Source::Manual,
+        name if is_name(name) => Source::List(name.to_owned()),
+        name => return Err(Status::invalid_argument(format!("list {name:?}: {NAME_RULE}"))),
+    };
+    let mut addition = Addition::new(call, source, &first)?;
+    addition.extend(first, &view.config)?;
+    while let Some(request) = requests.message().await? {
+        addition.extend(request, &view.config)?;
+    }
+    // tonic shows a cancelled stream as one that ended. hyper drops this call at its next pause if it was cancelled.
+    tokio::task::yield_now().await;
+    Ok(addition)
+}
+
+impl Addition {
+    pub fn new(call: &Call, source: Source, request: &pb::ImportRequest) -> Result<Self, Status> {
+        if request.force && !call.may_force {
+            return Err(Status::permission_denied("force takes a token with the role admin"));
+        }
+        Ok(Self {
+            source,
+            duration: optional_duration(&request.duration)?,
+            patience: Patience::of(request.wait.as_ref(), &request.reason)?,
+            settings: pb::ImportRequest {
+                targets: Vec::new(),
+                groups: Vec::new(),
+                ..request.clone()
+            },
+            groups: BTreeMap::new(),
+            received: 0,
+            response: pb::AddResponse::default(),
+        })
+    }
+
+    pub fn extend(&mut self, request: pb::ImportRequest, config: &Config) -> Result<(), Status> {
+        for group in [pb::ImportGroup { targets: request.targets, ..Default::default() }]
+            .into_iter()
+            .chain(request.groups)
+        {
+            if self.received + group.targets.len() > MAX_ENTRIES {
+                return Err(Status::resource_exhausted(format!(
+                    "one call takes at most {MAX_ENTRIES} targets; nothing was changed"
+                )));
+            }
+            let label =
+                Label::new(&group.reason, &group.expires_at).map_err(Status::invalid_argument)?;
+            let ended = label.expires.is_some_and(|expiry| !expiry.is_after(now_ms()));
+            let targets = self.groups.entry(label).or_default();
+            for text in &group.targets {
+                let target = parse(text, self.received)?;
+                self.received += 1;
+                // Allowing a trusted proxy is harmless, but allowing half the world is not.
+                let hazard = config.hazard(target).filter(|_| {
+                    !self.settings.force && (self.source != Source::Allow || target.is_very_wide())
+                });
+                if ended {
+                    self.response.ended += 1;
+                } else if !self.settings.include_private && config.privacy(target).is_some() {
+                    self.response.held_back += 1;
+                    self.response.held_back_targets.extend(
+                        (self.response.held_back_targets.len() < HELD_BACK_SHOWN)
+                            .then(|| target.to_string()),
+                    );
+                } else if let Some(hazard) = hazard {
+                    return Err(Status::failed_precondition(format!(
+                        "{target}: {hazard}; use --force if you mean it; nothing was changed"
+                    )));
+                } else {
+                    targets.insert(target);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Each target with its record. Of two for one target, the longer is kept.
+    fn records(&mut self, stamp: Stamp, author: &str) -> Table<Arc<Record>> {
+        let usual = self.duration.map_or(Expiry::NEVER, Expiry::after);
+        let groups = std::mem::take(&mut self.groups).into_iter().map(
+            |(Label { reason, expires }, targets)| {
+                let reason = if reason.is_empty() { self.settings.reason.clone() } else { reason };
+                (
+                    Arc::new(Record {
+                        expires: expires.unwrap_or(usual),
+                        reason,
+                        author: author.to_owned(),
+                        ..Record::plain(stamp)
+                    }),
+                    targets.into_sorted(),
+                )
+            },
+        );
+        let entries =
+            groups.map(|(record, targets)| targets.map(move |target| (target, record.clone())));
+        Table::from_sorted(
+            entries.kmerge_by(|a, b| (a.0, Reverse(a.1.expires)) < (b.0, Reverse(b.1.expires))),
+        )
+    }
+
+    pub async fn store(mut self, call: Call) -> Result<pb::AddResponse, Status> {
+        let (mut turn, view) = call.turn().await?;
+        let (old, now, replace) = (
+            view.lists.get(&self.source).cloned().unwrap_or_default(),
+            now_ms(),
+            self.settings.replace,
+        );
+        let named = view
+            .lists
+            .iter()
+            .filter(|(source, list)| matches!(source, Source::List(_)) && !list.entries.is_empty());
+        if matches!(self.source, Source::List(_))
+            && old.entries.is_empty()
+            && named.count() >= MAX_NAMED_LISTS
+        {
+            return Err(Status::resource_exhausted(format!(
+                "there can be at most {MAX_NAMED_LISTS} named lists"
+            )));
+        }
+        if !replace && old.entries.len() + self.received > MAX_ENTRIES {
+            call.plane.metrics.bound_reached("list_entries");
+            return Err(Status::resource_exhausted(format!(
+                "a list holds at most {MAX_ENTRIES} entries, counting those that ended in the last 30 days"
+            )));
+        }
+
+        let (mut renewed, mut unchanged) = (BTreeMap::new(), 0);
+        let entries = block_in_place(|| {
+            let records = self.records(turn.stamp, &call.author);
+            if replace {
+                unchanged = join(records.iter(), old.live_targets(now).map(|target| (target, ())))
+                    .filter(|(_, new, old)| new.is_some() && old.is_some())
+                    .count();
+                self.response.removed = (old.live_count(now) - unchanged) as u64;
+                return records;
+            }
+            // A shorter entry never cuts a longer one short. That one is stamped anew, so that no older removal undoes this call.
+            Table::from_sorted(records.iter().map(|(target, record)| {
+                match old.live(target, now).filter(|old| old.expires >= record.expires) {
+                    Some(longer) => {
+                        unchanged += 1;
+                        (
+                            target,
+                            Arc::clone(renewed.entry(longer).or_insert_with(|| {
+                                Arc::new(Record { stamp: turn.stamp, ..longer.clone() })
+                            })),
+                        )
+                    }
+                    None => (target, record.clone()),
+                }
+            }))
+        });
+        (self.response.added, self.response.unchanged) =
+            ((entries.len() - unchanged) as u64, unchanged as u64);
+        if self.settings.dry_run {
+            return Ok(self.response);
+        }
+
+        let list = List { cleared: if replace { turn.stamp } else { 0 }, entries: entries.into() };
+        let kind = if self.source == Source::Allow { Kind::Allow } else { Kind::Ban };
+        self.response.allowed = listing::overlapping(
+            &call.plane,
+            Kind::Allow,
+            list.entries.targets().take(if kind == Kind::Ban { 1000 } else { 0 }),
+        );
+        if replace || !list.entries.is_empty() {
+            let mut subject = summary(list.entries.targets(), list.entries.len());
+            if let Source::List(name) = &self.source {
+                subject += &format!(" in list {name}");
+            }
+            if let Some(duration) = self.duration {
+                subject += &format!(" for {}", humantime::format_duration(duration));
+            }
+            turn.audit(
+                &call.author,
+                &kind.action(if replace { "replace" } else { "add" }),
+                subject,
+                &self.settings.reason,
+            );
+            turn.change.lists.insert(self.source, list);
+        }
+        let version = call.commit(turn).await?;
+        Ok(pb::AddResponse {
+            enforcement: Some(call.enforcement(version, self.patience, &[]).await),
+            ..self.response
+        })
+    }
+}
