@@ -115,6 +115,13 @@ async fn refresh(plane: &Plane, feed: &FeedConfig) -> Result<()> {
 
     let (mut turn, source) = (plane.engine.turn().await, Source::Feed(feed.name.clone()));
     let known = turn.ledger().lists.get(&source).cloned().unwrap_or_default();
+    // An error page can hold an address, such as the asker's own.
+    let before = known.live_count(0);
+    ensure!(
+        listed.len() > 2 || before < 100,
+        "it shrank from {before} entries to {}; if that is right, give the feed a new name",
+        listed.len()
+    );
     let [added, removed] = [Record::plain(turn.stamp), Record::removal(turn.stamp)].map(Arc::new);
     let difference = join(known.live_targets(0).map(|target| (target, ())), listed.iter())
         .filter_map(|(target, before, now)| match (before, now) {

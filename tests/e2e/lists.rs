@@ -116,6 +116,7 @@ fn a_feed_sends_only_differences_and_keeps_its_last_good_list() {
         (page("a", ""), "no entries"),
         (page("b", "<!DOCTYPE html>\n192.0.2.3\n"), "web page"),
         (page("c", &format!("192.0.2.3\n{}", "oops\n".repeat(9))), "9 of its lines"),
+        (page("d", "192.0.2.3\n"), "shrank from 5001"),
         (String::new(), "error sending request"),
     ] {
         *answer.lock().unwrap() = failure;

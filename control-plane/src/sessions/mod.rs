@@ -38,6 +38,8 @@ pub struct Keeper {
     /// Ids to read again, and whether their use extends their life.
     queue: parking_lot::Mutex<std::collections::HashMap<String, bool>>,
     queued: Notify,
+    /// The ids that lately took over from others without a pointer, so that a logout which was under way still reaches them.
+    heirs: parking_lot::Mutex<lru::LruCache<IdHash, String>>,
     /// Held while an id is moved or killed.
     changing: Stripes,
     /// Held while an id is read and its result published, so an older read never lands last.
@@ -105,6 +107,9 @@ impl Keepers {
                 bell,
                 queue: Default::default(),
                 queued: Notify::new(),
+                heirs: parking_lot::Mutex::new(lru::LruCache::sparse(
+                    std::num::NonZeroUsize::MIN.saturating_add(10_000),
+                )),
                 changing: Stripes::new(),
                 reading: Stripes::new(),
             });

@@ -235,6 +235,7 @@ impl Keeper {
                 match (self.read(old, false).await?, self.read(new, false).await?) {
                     (Some(Session::Live(_)), None) => {
                         entry::copy(&self.link, &self.key(old), &self.key(new)).await?;
+                        self.heirs.lock().put(IdHash::of(old), new.to_owned());
                         self.bury(old, Session::Dead).await?;
                     }
                     (Some(Session::Moved | Session::Dead), None) => superseded = true,
@@ -244,6 +245,11 @@ impl Keeper {
             }
             if !superseded {
                 self.kill(old, was_live).await?;
+            }
+            let heir = (occasion == Occasion::Logout && was_live)
+                .then(|| self.heirs.lock().pop(&IdHash::of(old)));
+            if let Some(heir) = heir.flatten() {
+                self.kill(&heir, true).await?;
             }
         }
         if let Some(current) = new.or(old).filter(|_| occasion != Occasion::Logout) {

@@ -171,7 +171,8 @@ impl Desk {
     /// Keeps a login or a logout for later. Its old id is dead on this sidecar meanwhile. Returns false if there was no room.
     pub fn owe(&self, request: SettleRequest) -> bool {
         let (queue, ended) = &mut *self.owed.lock();
-        let room = queue.len() < MAX_OWED;
+        // Made-up ids cannot crowd out real logins.
+        let room = queue.len() < if request.was_live { MAX_OWED } else { MAX_OWED / 10 };
         if room {
             ended.insert(IdHash::of(&request.old_id));
             queue.push_back(request);

@@ -95,33 +95,32 @@ impl<'a> Guest<'a> {
         }
     }
 
-    /// Misses are not cached, because the request after a login outruns any push.
+    /// Misses are not cached, because the request after a login outruns any push. Only ids that were really issued ask for free.
+    pub(super) async fn ask(&self, id: String, free: bool) -> Option<Standing> {
+        let (sidecar, request) =
+            (&self.worker.sidecar, &LookUpRequest { service: self.policy.name.clone(), id });
+        if !free && !sidecar.limiter.take_look_up(self.client) {
+            sidecar.metrics.bound_reached(Bound::SessionLookUps);
+            return None;
+        }
+        let standing = sidecar
+            .sessions
+            .call(BRIEF, |mut line| async move { line.look_up(request.clone()).await })
+            .await
+            .ok()?;
+        if !free && standing.state() == SessionState::Live {
+            sidecar.limiter.return_look_up(self.client);
+        }
+        Some(standing)
+    }
+
     async fn look_up(&mut self, has_moved: bool) -> Result<(), Refusal> {
-        let sidecar = &self.worker.sidecar;
-        let request = &LookUpRequest {
-            service: self.policy.name.clone(),
-            id: self.ticket.as_ref().map(Ticket::id).unwrap_or_default(),
-        };
-        let answer = match sidecar.limiter.take_look_up(self.client) {
-            true => sidecar
-                .sessions
-                .call(BRIEF, |mut line| async move { line.look_up(request.clone()).await })
-                .await
-                .ok(),
-            false => {
-                sidecar.metrics.bound_reached(Bound::SessionLookUps);
-                None
+        match self.ask(self.ticket.as_ref().map(Ticket::id).unwrap_or_default(), has_moved).await {
+            Some(standing) => self.take_standing(standing),
+            // Without its successor, the app would answer a moved id with a new session, and so log the user out.
+            None if self.page == Page::Gated || (has_moved && self.page != Page::Logout) => {
+                return Err(Refusal::SessionUnknowable);
             }
-        };
-        match answer {
-            Some(standing) => {
-                if standing.state() == SessionState::Live {
-                    sidecar.limiter.return_look_up(self.client);
-                }
-                self.take_standing(standing);
-            }
-            None if self.page == Page::Gated => return Err(Refusal::SessionUnknowable),
-            None if has_moved && self.page != Page::Logout => self.strip(),
             None => {}
         }
         Ok(())

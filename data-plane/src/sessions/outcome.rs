@@ -1,7 +1,8 @@
 //! What an answer does to a session: a login, a logout, or a new id.
 
 use http::{HeaderMap, HeaderValue, header};
-use sidegate_proto::{Occasion, SettleRequest};
+use sidegate_proto::{Occasion, SessionState, SettleRequest};
+use sidegate_shared::sessions::Session;
 
 use super::{
     Guest, Page,
@@ -51,21 +52,36 @@ impl Guest<'_> {
         let worth_telling = self.settings.key.is_some()
             && (ends_old
                 || (occasion == Occasion::Login && new.or(self.ticket.as_ref()).is_some()));
+        // An app on another route knows nothing of this login, and its fresh session must not displace it.
+        if let Some(new) = new.filter(|_| {
+            ends_old && occasion == Occasion::Other && server.is_none() && self.login.is_some()
+        }) && self
+            .ask(new.id(), false)
+            .await
+            .is_none_or(|standing| standing.state() != SessionState::Live)
+        {
+            return self.withhold_cookie(answer);
+        }
         let mut told = true;
-        // Calls about ids that are not known to be logins count as look-ups, since anyone can cause them.
-        if worth_telling && (self.login.is_some() || sidecar.limiter.take_look_up(self.client)) {
+        if worth_telling {
             let request = self.settlement(occasion, new);
-            match sidecar.sessions.settle(&request).await {
-                Ok(settled) if settled.superseded && self.login.is_some() => {
-                    return self.withhold_cookie(answer);
-                }
-                Ok(_) => {}
-                Err(_) => told = false,
+            // Calls about ids that are not known to be logins count as look-ups, since anyone can cause them.
+            let affordable = self.login.is_some() || sidecar.limiter.take_look_up(self.client);
+            let settled =
+                if affordable { sidecar.sessions.settle(&request).await.ok() } else { None };
+            if settled.is_some_and(|settled| settled.superseded) && self.login.is_some() {
+                return self.withhold_cookie(answer);
             }
+            told = settled.is_some();
             if !told && ends_old {
                 self.owe(request);
             }
         }
+        // A slow answer must not put back an id that has been replaced meanwhile.
+        let is_retired = |ticket: &Ticket| {
+            matches!(self.worker.session(ticket.hash), Some(Session::Moved | Session::Dead))
+        };
+        self.new_cookie.take_if(|_| self.ticket.as_ref().is_some_and(is_retired));
         self.owes_logout = false;
 
         match (issued, self.new_cookie.take()) {

@@ -6,28 +6,12 @@ use itertools::Itertools;
 use serde_json::value::RawValue;
 
 use super::{
-    EXPIRY_NAMES, Label, NotAList, Options, REASON_NAMES, Reading, is_comment, numbered,
-    says_allow, simplified,
+    ADDRESS_NAMES, EXPIRY_NAMES, Label, NotAList, Options, REASON_NAMES, Reading, is_comment,
+    numbered, says_allow, simplified,
 };
 use crate::target::Target;
 
-const ADDRESS_KEYS: [&str; 14] = [
-    "target",
-    "ip",
-    "ipaddress",
-    "address",
-    "addr",
-    "cidr",
-    "network",
-    "netblock",
-    "prefix",
-    "ipprefix",
-    "ipv4prefix",
-    "ipv6prefix",
-    "range",
-    "value",
-];
-const LIST_KEYS: [&str; 17] = [
+const LIST_KEYS: [&str; 20] = [
     "data",
     "entries",
     "items",
@@ -41,6 +25,9 @@ const LIST_KEYS: [&str; 17] = [
     "decisions",
     "ips",
     "addresses",
+    "networks",
+    "cidrs",
+    "ranges",
     "prefixes",
     "ipv6prefixes",
     "ipv4",
@@ -87,8 +74,15 @@ pub(super) fn read(text: &str, options: &Options, reading: &mut Reading) -> Resu
 impl Walker<'_> {
     fn line_of(&mut self, value: &RawValue) -> usize {
         let offset = value.get().as_ptr().addr() - self.text.as_ptr().addr();
-        let (from, line) = if offset < self.place.0 { (0, 1) } else { self.place };
-        self.place = (offset, line + self.text[from..offset].matches('\n').count());
+        let ((from, line), breaks) = (self.place, |text: &str| text.matches('\n').count());
+        self.place = (
+            offset,
+            if offset < from {
+                line - breaks(&self.text[offset..from])
+            } else {
+                line + breaks(&self.text[from..offset])
+            },
+        );
         self.place.1
     }
 
@@ -132,7 +126,7 @@ impl Walker<'_> {
         let mut addresses = texts
             .iter()
             .filter(|(key, _)| {
-                self.column.as_ref().map_or(ADDRESS_KEYS.contains(key), |column| column == key)
+                self.column.as_ref().map_or(ADDRESS_NAMES.contains(key), |column| column == key)
             })
             .collect_vec();
         if addresses.iter().any(|(_, text)| text.parse::<Target>().is_ok()) {
@@ -145,8 +139,29 @@ impl Walker<'_> {
         let lists = fields.iter().filter(|(key, value)| is_list(key, value)).collect_vec();
         let allows =
             texts.iter().any(|(key, text)| !REASON_NAMES.contains(key) && says_allow(text));
+        let is_error = |(key, value): &(String, &RawValue)| {
+            matches!(key.as_str(), "error" | "errors")
+                && !matches!(value.get(), "null" | "false" | "0" | "[]" | "\"\"")
+        };
+        for (key, value) in fields.iter().filter(|(key, value)| {
+            depth == 0
+                && addresses.is_empty()
+                && value.get().starts_with('[')
+                && !is_list(key, value)
+        }) {
+            let line = self.line_of(value);
+            self.reading.skipped.note(
+                line,
+                format!(
+                    "the key {key:?} is not known to hold bans: name it with --column if it does"
+                ),
+            );
+        }
         match addresses[..] {
-            [_] if allows => self.reading.allow_line(line),
+            _ if depth == 0 && fields.iter().any(is_error) => {
+                return Err(NotAList("this is an error message, not a list".to_owned()));
+            }
+            _ if allows && addresses.len() + lists.len() > 0 => self.reading.allow_line(line),
             [(_, text)] => self.reading.ban(
                 line,
                 text.parse::<Target>(),
@@ -155,7 +170,7 @@ impl Walker<'_> {
             [] if !lists.is_empty() => {
                 lists.into_iter().try_for_each(|(_, list)| self.walk(list, depth + 1))?
             }
-            [] if named(&["type"]) == "metadata" => {}
+            [] if simplified(named(&["type"])) == "metadata" => {}
             _ => {
                 let keys = fields.iter().map(|(key, _)| key).take(10).join(", ");
                 self.reading.unreadable.note(

@@ -61,25 +61,27 @@ pub(super) fn is_title(line: &str) -> bool {
 
 /// A target, and then perhaps a comment or more columns.
 fn plain(number: usize, line: &str, reading: &mut Reading) -> Result<(), NotAList> {
-    let line = line.split('#').next().unwrap_or_default();
+    let line = line.split('#').next().and_then(|code| code.split(" //").next()).unwrap_or_default();
     let mut cells =
         line.split([',', ';', '\t', '|']).map(str::trim).filter(|cell| !cell.is_empty());
     let first = cells.next().unwrap_or_default();
-    let (target, next) = match (first.parse::<Target>(), first.split_once(char::is_whitespace)) {
-        (Err(_), Some((word, rest)))
-            if word.parse::<Target>().is_ok()
-                && !rest.trim_start().starts_with(['-', '–', '/'])
-                || first.contains(" //") =>
-        {
-            (word.parse(), rest.split_whitespace().next())
+    let (target, words) = match (first.parse::<Target>(), first.split_once(char::is_whitespace)) {
+        (Err(_), Some((word, rest))) if !rest.trim_start().starts_with(['-', '–', '/']) => {
+            (word.parse(), rest)
         }
-        (whole, _) => (whole, cells.next()),
+        (whole, _) => (whole, ""),
     };
-    match next.filter(|_| target.is_ok()) {
-        Some(next) if next.parse::<Target>().is_ok() => reading.unreadable.note(number, "it has two addresses: write one a line or a range with a dash, or choose with --column"),
-        // In nginx's geo blocks, 0 is what the default is.
-        Some(next) if says_allow(next) || (next == "0" && line.trim_end().ends_with(';')) => reading.allow_line(number),
-        _ => reading.ban(number, target, Ok(Label::default()))?,
+    let rest: Vec<_> = words.split_whitespace().take(2).chain(cells).collect();
+    // In nginx's geo blocks, these values mean no.
+    let is_off = line.trim_end().ends_with(';')
+        && matches!(rest[..], ["0" | "\"\"" | "''" | "no" | "off" | "false"]);
+    let near = if words.is_empty() { 1 } else { 2 };
+    if target.is_ok() && (is_off || rest.iter().any(|cell| says_allow(cell))) {
+        reading.allow_line(number);
+    } else if target.is_ok() && rest.iter().take(near).any(|cell| cell.parse::<Target>().is_ok()) {
+        reading.unreadable.note(number, "it has two addresses: write one a line or a range with a dash, or choose with --column");
+    } else {
+        reading.ban(number, target, Ok(Label::default()))?;
     }
     Ok(())
 }
@@ -109,7 +111,15 @@ fn directives(line: &str) -> Option<Vec<Statement<'_>>> {
         return Some(vec![ipset(line)?]);
     }
     let code = line.split('#').next().unwrap_or_default().trim();
-    if code.starts_with('<') && code.ends_with('>') {
+    let section = code
+        .strip_prefix('<')
+        .filter(|_| code.ends_with('>'))
+        .map(|tag| tag.trim_start_matches('/').to_lowercase());
+    if section.is_some_and(|tag| {
+        ["require", "if", "limit", "directory", "location", "files", "virtualhost"]
+            .iter()
+            .any(|known| tag.starts_with(known))
+    }) {
         return Some(Vec::new());
     }
     let statements = code
@@ -159,6 +169,11 @@ fn ipset(line: &str) -> Option<Statement<'_>> {
     Some(Statement::Deny(vec![target], comment.split('"').nth(1).unwrap_or_default()))
 }
 
+/// A short form needs its trailing dot here, or "Version: 1.2" would be a ban.
+fn is_wrappers_address(client: &str) -> bool {
+    client.parse::<Target>().is_ok() || (client.ends_with('.') && partial(client).is_ok())
+}
+
 /// `daemons: clients`, and perhaps `: options`.
 fn wrappers(line: &str) -> Option<Statement<'_>> {
     let (daemons, rest) = line.split_once(':')?;
@@ -175,15 +190,24 @@ fn wrappers(line: &str) -> Option<Statement<'_>> {
     let (clients, options) = rest.split_at(end.unwrap_or(rest.len()));
     let clients: Vec<_> =
         clients.split([',', ' ', '\t']).filter(|client| !client.is_empty()).collect();
-    let has_address = clients
-        .iter()
-        .any(|client| *client == "ALL" || (client.contains(['.', '[']) && partial(client).is_ok()));
+    let has_address =
+        clients.iter().any(|client| *client == "ALL" || (is_wrappers_address(client)));
     (is_name && is_list && has_address).then(|| match () {
-        () if options.split(':').any(says_allow) => Statement::Allow,
+        () if says_allow(daemons) || options.split(':').any(says_allow) => Statement::Allow,
         () if clients.iter().any(|client| client.eq_ignore_ascii_case("except")) => {
             Statement::Unsupported("EXCEPT cannot be read: list the bans alone")
         }
         () if clients == ["ALL"] => Statement::Structure,
+        () if !clients.iter().all(|client| is_wrappers_address(client)) => {
+            Statement::Unsupported("only addresses and networks can be banned")
+        }
+        // Daemons have lower-case names, so "Contact: 192.0.2.1" is prose.
+        () if daemons
+            .split(',')
+            .any(|daemon| daemon.trim() != "ALL" && daemon.contains(char::is_uppercase)) =>
+        {
+            Statement::Unsupported("it is neither a ban nor a comment")
+        }
         () => Statement::Deny(clients, ""),
     })
 }

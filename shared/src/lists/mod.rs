@@ -8,15 +8,11 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, time::UNIX_EPOCH};
+use std::collections::BTreeMap;
 
 use encoding_rs::{Encoding, UTF_8};
 
-use crate::{
-    table::TargetSet,
-    target::Target,
-    time::{Expiry, millis},
-};
+use crate::{table::TargetSet, target::Target, time::Expiry};
 
 /// The most that one file, feed, watched set or list may hold.
 pub const MAX_ENTRIES: usize = 20_000_000;
@@ -148,10 +144,10 @@ impl Label {
         let expires = match expires.trim() {
             "" | "never" => None,
             text => {
-                let time = humantime::parse_rfc3339(text).map_err(|_| {
-                    format!("expiry {text:?}: write it in UTC, as in 2027-01-31T12:00:00Z")
+                let time: jiff::Timestamp = text.parse().map_err(|_| {
+                    format!("expiry {text:?}: write it with its offset, as in 2027-01-31T12:00:00Z")
                 })?;
-                Some(Expiry(millis(time.duration_since(UNIX_EPOCH).unwrap_or_default()).max(1)))
+                Some(Expiry(time.as_millisecond().max(1).unsigned_abs()))
             }
         };
         Ok(Self { reason: reason.to_owned(), expires })
@@ -163,6 +159,22 @@ fn simplified(name: &str) -> String {
     name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
+const ADDRESS_NAMES: [&str; 14] = [
+    "target",
+    "ip",
+    "ipaddress",
+    "address",
+    "addr",
+    "cidr",
+    "network",
+    "netblock",
+    "prefix",
+    "ipprefix",
+    "ipv4prefix",
+    "ipv6prefix",
+    "range",
+    "value",
+];
 const REASON_NAMES: [&str; 10] = [
     "reason",
     "comment",
@@ -218,7 +230,10 @@ fn numbered(text: &str) -> impl Iterator<Item = (usize, &str)> {
 }
 
 fn is_comment(line: &str) -> bool {
-    line.starts_with(['#', '!'])
+    let is_failed_formula = ["#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!"]
+        .iter()
+        .any(|error| line.starts_with(error));
+    (line.starts_with(['#', '!']) && !is_failed_formula)
         || line.starts_with("//")
         || line.chars().all(|c| c.is_whitespace() || ",;|\"".contains(c))
 }

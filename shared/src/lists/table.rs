@@ -4,8 +4,8 @@ use csv::{ReaderBuilder, StringRecord};
 use itertools::Itertools;
 
 use super::{
-    EXPIRY_NAMES, Label, NotAList, Options, REASON_NAMES, Reading, is_comment, lines,
-    looks_like_formula, numbered, says_allow, simplified,
+    ADDRESS_NAMES, EXPIRY_NAMES, Label, NotAList, Options, REASON_NAMES, Reading, is_comment,
+    lines, looks_like_formula, numbered, says_allow, simplified,
 };
 use crate::target::Target;
 
@@ -47,13 +47,33 @@ impl Layout {
             .filter(|(_, line)| !is_comment(line) && !line.starts_with("; "))
             .take(SAMPLE)
             .peekable();
-        let above = content
+        let mut above = content
             .peeking_take_while(|(_, line)| lines::is_title(line) && !lines::is_directive(line))
             .collect_vec();
+        // Rows with no address can follow the header, which is then the last line that names an address column.
+        let is_address_name = |name: String| {
+            ADDRESS_NAMES.contains(&name.as_str())
+                || RANGE_NAMES.iter().any(|(first, _)| name == *first)
+        };
+        let names_column =
+            |line: &str| line.split([',', ';', '\t', '|']).map(simplified).any(is_address_name);
+        above.truncate(
+            above
+                .iter()
+                .rposition(|(_, line)| names_column(line))
+                .map_or(above.len(), |header| header + 1),
+        );
         let Some((number, line)) = content.next().filter(|(_, line)| !lines::is_directive(line))
         else {
             return Ok(None);
         };
+        if above.is_empty() && line.split_once('#').is_some_and(|(code, _)| is_target(code)) {
+            return Ok(None);
+        }
+        let (number, line) = above
+            .last()
+            .and_then(|&(header, _)| numbered(text).nth(header))
+            .unwrap_or((number, line));
         let offset = text[..line.as_ptr().addr() - text.as_ptr().addr()]
             .rfind(['\n', '\r'])
             .map_or(0, |at| at + 1);
@@ -86,11 +106,23 @@ impl Layout {
             header.iter().map(simplified).collect_vec(),
             sample.iter().map(StringRecord::len).max().unwrap_or(0),
         );
+        // An address with a port is no ban, but its column competes.
+        let is_address =
+            |cell: &str| is_target(cell) || cell.trim().parse::<std::net::SocketAddr>().is_ok();
+        let is_mostly_addresses = |&column: &usize| {
+            let filled = sample
+                .iter()
+                .filter_map(|row| row.get(column))
+                .filter(|cell| !cell.trim().is_empty())
+                .collect_vec();
+            !filled.is_empty()
+                && filled.iter().filter(|cell| is_address(cell)).count() * 2 >= filled.len()
+        };
         let columns = (0..width)
             .filter(|&column| {
-                sample.iter().filter(|row| row.get(column).is_some_and(is_target)).count() * 2
-                    >= sample.len()
+                !header.get(column).is_some_and(|name| REASON_NAMES.contains(&name.as_str()))
             })
+            .filter(is_mostly_addresses)
             .collect_vec();
         let is_tabular =
             (header.len() > 1 && width > 1) || columns.iter().any(|&column| column > 0);
@@ -99,6 +131,9 @@ impl Layout {
         }
 
         let name = |column: usize| header.get(column).map_or("", String::as_str);
+        let is_range = |first, last| {
+            RANGE_NAMES.iter().any(|(a, b)| name(first).contains(a) && name(last).contains(b))
+        };
         let (first, last) = match (&options.column, &columns[..]) {
             (Some(wanted), _) => {
                 let find = |wanted: &str| {
@@ -120,13 +155,8 @@ impl Layout {
                 })?
             }
             (None, &[only]) => (only, None),
-            (None, &[first, last])
-                if RANGE_NAMES
-                    .iter()
-                    .any(|(a, b)| name(first).contains(a) && name(last).contains(b)) =>
-            {
-                (first, Some(last))
-            }
+            (None, &[first, last]) if is_range(first, last) => (first, Some(last)),
+            (None, &[last, first]) if is_range(first, last) => (first, Some(last)),
             (None, several) => {
                 let several = several
                     .iter()
@@ -155,8 +185,7 @@ impl Layout {
             .iter()
             .for_each(|&number| reading.skipped.note(number, "it is taken for a title"));
         let (data, mut counted, mut number) = (&text[self.start.0..], 0, self.start.1);
-        for row in rows(data, self.delimiter).filter(|row| !is_comment(row.as_slice().trim_start()))
-        {
+        for row in rows(data, self.delimiter) {
             // The parser's position is that of the blank lines before a row.
             let position = row.position().map_or(0, |position| position.byte() as usize);
             let start = data.len() - data[position..].trim_start_matches(['\r', '\n']).len();
@@ -166,6 +195,12 @@ impl Layout {
             let cell = |column: Option<usize>| {
                 column.and_then(|column| row.get(column)).unwrap_or_default()
             };
+            if is_comment(row.as_slice().trim_start()) {
+                if is_target(cell(Some(self.first))) {
+                    reading.skipped.note(number, "it starts like a comment");
+                }
+                continue;
+            }
             if row
                 .iter()
                 .enumerate()
@@ -185,7 +220,7 @@ impl Layout {
                 reading.unreadable.note(number, "a quote is not closed");
                 continue;
             }
-            let target = match self.last {
+            let target = match self.last.filter(|&last| !cell(Some(last)).trim().is_empty()) {
                 Some(_) => {
                     format!("{}-{}", cell(Some(self.first)), cell(self.last)).parse::<Target>()
                 }

@@ -84,6 +84,52 @@ fn unreadable_lines_are_named_by_number() {
 }
 
 #[test]
+fn what_only_looks_like_a_ban_is_not_one_and_nothing_is_dropped_silently() {
+    for (text, bans, remarks) in [
+        ("Version: 1.2\nUpdated: 02.01.27\nAllow: 192.0.2.1\n198.51.100.9\n", "198.51.100.9", 3),
+        ("198.51.100.9\nError: 192.0.2.1 blocked\n<b>Fatal error</b><br />\n", "198.51.100.9", 2),
+        ("198.51.100.9 # scraper, 192.0.2.1\n", "198.51.100.9", 0),
+        ("198.51.100.9,office,deny\n192.0.2.1,office,allow\n192.0.2.2 \"\";\n", "198.51.100.9", 2),
+        (
+            "198.51.100.1 - 198.51.100.9 // note\n192.0.2.1 to 192.0.2.9\n",
+            "198.51.100.1-198.51.100.9",
+            1,
+        ),
+        (
+            "start,end\n198.51.100.7,\n198.51.100.8,\n203.0.113.0,203.0.113.255\n",
+            "198.51.100.7 198.51.100.8 203.0.113.0/24",
+            0,
+        ),
+        ("id,ip\n#2,192.0.2.1\n#N/A,198.51.100.9\n", "198.51.100.9", 1),
+        (
+            "end,start,expires_at\n203.0.113.255,203.0.113.0,2099-01-01 05:30:00+05:30\n",
+            "203.0.113.0/24",
+            0,
+        ),
+        ("id,ip,reason\n1,,x\n2,198.51.100.9,y\n#3,192.0.2.1,z\n", "198.51.100.9", 2),
+        ("{\"action\": \"allow\", \"ips\": [\"192.0.2.1\"]}", "", 1),
+        (
+            "{\"networks\": [\"203.0.113.0/24\"], \"ips\": [\"198.51.100.9\"], \"x\": [\"192.0.2.1\"]}",
+            "198.51.100.9 203.0.113.0/24",
+            1,
+        ),
+    ] {
+        let reading = reading(text);
+        assert_eq!(
+            (reading.skipped.count + reading.unreadable.count, targets(reading).as_str()),
+            (remarks, bans),
+            "{text}"
+        );
+    }
+    for text in [
+        "src,dst\n198.51.100.9:51234,192.0.2.1\n",
+        "{\"error\": \"slow down\", \"ip\": \"192.0.2.1\"}",
+    ] {
+        assert!(read(text.as_bytes(), &Options::default()).is_err(), "{text}");
+    }
+}
+
+#[test]
 fn what_is_not_a_list_or_is_ambiguous_is_refused() {
     let two = "src,dst\n198.51.100.9,192.0.2.1\n";
     for (text, cause) in [

@@ -1,7 +1,9 @@
 //! Entries as other frameworks write them, behind a gate with no handover.
 
 use sidegate_harness::{
+    http::request,
     redis::Redis,
+    upstream::{Call, Upstream},
     wait::{eventually, throughout},
 };
 
@@ -142,4 +144,45 @@ fn many_sessions_reach_a_new_sidecar_whole() {
     assert!(
         !late.process.log().contains("digest") && !site.sidecar.process.log().contains("digest")
     );
+}
+
+#[test]
+fn a_logout_holds_against_a_parallel_new_id_and_another_route_cannot_displace_a_login() {
+    let (redis, gate) = (Redis::start(), std::sync::Arc::new(std::sync::Barrier::new(2)));
+    redis.call("HSET session:first user alice");
+    let held = gate.clone();
+    let issue = |call: &mut Call<'_>| {
+        call.write("HTTP/1.1 200 OK\r\nSet-Cookie: JSESSIONID=second\r\nContent-Length: 0\r\n\r\n")
+    };
+    let reports = Upstream::new(issue);
+    let app = Upstream::new(move |call| match call.request.target() {
+        "/rotate" => issue(call),
+        "/logout" => call.answer(200, &format!("{:?}", held.wait())),
+        _ => call.answer(200, ""),
+    });
+    let route = format!(
+        "[[services.shop.routes]]\npath = '/reports'\nupstreams = ['{}']\n",
+        reports.address
+    );
+    let site = Site::before(
+        app,
+        &format!(
+            "{route}[services.shop.sessions]\nkey = 'session:{{id}}'\nuser_field = 'user'\nlogout_paths = ['/logout']\n{}",
+            redis_at(&redis.url())
+        ),
+    );
+    assert_eq!(
+        site.sidecar.connect().get("/reports", &["Cookie: JSESSIONID=first"]).header("set-cookie"),
+        None
+    );
+
+    let mut leaving = site.sidecar.connect();
+    leaving.write(request("GET", "/logout", &["Cookie: JSESSIONID=first"], ""));
+    eventually("the logout is under way", || !site.app.seen().is_empty());
+    assert_eq!(
+        [status(&site, "/rotate", "JSESSIONID=first"), status(&site, "/", "JSESSIONID=second")],
+        [200, 200]
+    );
+    gate.wait();
+    assert_eq!([leaving.send("").status(), status(&site, "/", "JSESSIONID=second")], [200, 401]);
 }

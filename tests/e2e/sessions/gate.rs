@@ -162,6 +162,12 @@ fn a_flood_of_made_up_ids_is_bounded_and_live_sessions_cost_no_call() {
         store.sidecars[1].metric("sidegate_bound_reached_total{bound=\"session_lookups\"}") > 0.0
     );
     assert_eq!(store.who(&mut store.login("bob").0, 1), "bob");
+
+    // A logout counts even when there is no budget left to look its id up.
+    store.redis[0].call("HSET session:unseen user carol");
+    connection
+        .get("/shop/logout.action", &["Cookie: JSESSIONID=unseen", "X-Forwarded-For: 192.0.2.66"]);
+    eventually("its entry is gone", || !store.entries().contains(&"session:unseen".to_owned()));
 }
 
 #[test]
