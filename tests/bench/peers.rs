@@ -245,6 +245,7 @@ fn haproxy((plain, tls): (SocketAddr, SocketAddr), upstreams: &[SocketAddr]) -> 
         "global
   nbthread 1
   maxconn 9500
+  maxpipes 200
 defaults
   mode http
   timeout connect 3s
