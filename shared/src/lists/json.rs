@@ -136,19 +136,18 @@ impl Walker<'_> {
             value.get().starts_with(['[', '{'])
                 && (LIST_KEYS.contains(&key) || self.column.as_deref() == Some(key))
         };
-        let lists = fields.iter().filter(|(key, value)| is_list(key, value)).collect_vec();
+        let (lists, others): (Vec<_>, Vec<_>) =
+            fields.iter().partition(|(key, value)| is_list(key, value));
         let allows =
             texts.iter().any(|(key, text)| !REASON_NAMES.contains(key) && says_allow(text));
         let is_error = |(key, value): &(String, &RawValue)| {
             matches!(key.as_str(), "error" | "errors")
                 && !matches!(value.get(), "null" | "false" | "0" | "[]" | "\"\"")
         };
-        for (key, value) in fields.iter().filter(|(key, value)| {
-            depth == 0
-                && addresses.is_empty()
-                && value.get().starts_with('[')
-                && !is_list(key, value)
-        }) {
+        for (key, value) in others
+            .into_iter()
+            .filter(|(_, value)| depth == 0 && addresses.is_empty() && value.get().starts_with('['))
+        {
             let line = self.line_of(value);
             self.reading.skipped.note(
                 line,
