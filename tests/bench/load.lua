@@ -2,19 +2,22 @@
 local requests, turn = {}, 0
 
 function init(arguments)
+  local head = table.concat({
+    "GET " .. wrk.path .. " HTTP/1.1",
+    "Host: shop.example",
+    "Connection: " .. arguments[2],
+    "User-Agent: Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0.0.0 Safari/537.36",
+    "Accept: text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,*/*;q=0.8",
+    "Accept-Language: en-US,en;q=0.9",
+    "Accept-Encoding: gzip, deflate, br",
+    "Referer: https://shop.example/catalogue",
+    "Cookie: JSESSIONID=",
+  }, "\r\n")
   for line in io.lines(arguments[1]) do
     local address, session = line:match("(%S+) ?(%S*)")
-    requests[#requests + 1] = wrk.format("GET", nil, {
-      ["Host"] = "shop.example",
-      ["Connection"] = arguments[2],
-      ["User-Agent"] = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0.0.0 Safari/537.36",
-      ["Accept"] = "text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,*/*;q=0.8",
-      ["Accept-Language"] = "en-US,en;q=0.9",
-      ["Accept-Encoding"] = "gzip, deflate, br",
-      ["Referer"] = "https://shop.example/catalogue",
-      ["Cookie"] = "JSESSIONID=" .. (session ~= "" and session or "5F3A9C0E7B2D4F6A8C1E3B5D7F9A0C2E") .. "; theme=dark",
-      ["X-Forwarded-For"] = address,
-    })
+    session = session ~= "" and session or "5F3A9C0E7B2D4F6A8C1E3B5D7F9A0C2E"
+    -- LuaJIT hashes a long string by a few of its bytes, the last ones among them. With the address elsewhere, the requests collide.
+    requests[#requests + 1] = head .. session .. "; theme=dark\r\nX-Forwarded-For: " .. address .. "\r\n\r\n"
   end
 end
 

@@ -143,7 +143,7 @@ pub fn latency(bench: &Bench) {
     sleep(Duration::from_secs(5));
     let idle = (sidecar.process.cpu() - cpu).as_secs_f64() * 20.0;
     println!(
-        "\nThat sidecar had {memory:.1} MB before the updates and {:.1} MB after them. Idle, it uses {idle:.3}% of a core.",
+        "\nThat sidecar had {memory:.1} MB before the updates and {:.1} MB after them. Idle, it uses {idle:.1}% of a core.",
         sidecar.process.memory("VmRSS")
     );
 }

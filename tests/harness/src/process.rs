@@ -127,18 +127,12 @@ impl Process {
         line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1024.0 / 1e6
     }
 
-    /// User and system time of the threads that are alive.
+    /// User and system time, also of threads that have ended. Linux gives both in hundredths of a second.
     pub fn cpu(&self) -> Duration {
-        let threads = fs::read_dir(self.working().join("task")).unwrap().flatten();
-        let nanos = threads.filter_map(|thread| {
-            fs::read_to_string(thread.path().join("schedstat"))
-                .ok()?
-                .split(' ')
-                .next()?
-                .parse::<u64>()
-                .ok()
-        });
-        Duration::from_nanos(nanos.sum())
+        let stat = fs::read_to_string(self.working().join("stat")).unwrap();
+        let after_name = stat.rsplit(')').next().unwrap().split_whitespace();
+        let ticks = after_name.skip(11).take(2).map(|ticks| ticks.parse::<u64>().unwrap());
+        Duration::from_millis(ticks.sum::<u64>() * 10)
     }
 }
 
