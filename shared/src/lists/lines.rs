@@ -69,6 +69,8 @@ fn plain(number: usize, line: &str, reading: &mut Reading) -> Result<(), NotALis
         (Err(_), Some((word, rest))) if !rest.trim_start().starts_with(['-', '–', '/']) => {
             (word.parse(), rest)
         }
+        // The parser drops stray quotes, but here they may be a value.
+        (whole, Some((_, rest))) if matches!(rest.trim_start(), "\"\"" | "''") => (whole, rest),
         (whole, _) => (whole, ""),
     };
     let rest: Vec<_> = words.split_whitespace().take(2).chain(cells).collect();
@@ -104,7 +106,8 @@ pub(super) fn is_directive(line: &str) -> bool {
 }
 
 fn directives(line: &str) -> Option<Vec<Statement<'_>>> {
-    if line.starts_with(|c: char| c.is_ascii_digit()) {
+    // Comments do not get here, so a leading # is a spreadsheet's failed formula.
+    if line.starts_with(|c: char| c.is_ascii_digit() || c == '#') {
         return None;
     }
     if line.starts_with("add ") || line.starts_with("-A ") {
