@@ -140,6 +140,7 @@ fn every_config_in_the_docs_is_valid() {
     let pages = fs::read_dir(root.join("docs"))
         .unwrap()
         .map(|page| page.unwrap().path())
+        .filter(|page| page.extension().is_some_and(|extension| extension == "md"))
         .chain([root.join("README.md")]);
     let text: String = pages.map(|page| fs::read_to_string(page).unwrap()).collect();
     let examples: Vec<_> =
