@@ -174,10 +174,14 @@ impl Node {
         Connection::open(self.address)
     }
 
-    /// The status that a client behind the trusted proxy gets.
+    /// The status that a client behind the trusted proxy gets, or 0 if the request is cut off, as by a ban that arrives while it is open.
     #[track_caller]
     pub fn status_for(&self, client: &str) -> u16 {
-        self.connect().get_for(client, "/").status()
+        let request = http::request("GET", "/", &[&format!("X-Forwarded-For: {client}")], "");
+        match self.connect().try_send(request) {
+            Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => 0,
+            answer => answer.unwrap().status(),
+        }
     }
 
     /// Runs a command against this control plane. Arguments are separated by spaces.
