@@ -5,9 +5,9 @@ use std::sync::Arc;
 use axum::{
     Router,
     body::Bytes,
-    extract::State,
+    extract::{State, rejection::BytesRejection},
     response::{IntoResponse, Response},
-    routing::on,
+    routing::{any, on},
 };
 use http::{HeaderMap, Method, StatusCode, Uri, header};
 use serde::{Serialize, de::DeserializeOwned};
@@ -22,7 +22,11 @@ pub fn routes(plane: Arc<Plane>) -> Router {
     let mut router = Router::new();
     macro_rules! routes {
         ($($verb:ident $path:literal $method:ident,)*) => {$(
-            let handler = async |State(plane): State<Arc<Plane>>, method: Method, uri: Uri, headers: HeaderMap, body: Bytes| {
+            let handler = async |State(plane): State<Arc<Plane>>, method: Method, uri: Uri, headers: HeaderMap, body: Result<Bytes, BytesRejection>| {
+                let body = match body {
+                    Ok(body) => body,
+                    Err(rejection) => return error(rejection.status(), &rejection.body_text()),
+                };
                 answer(async { AdminService(plane).$method(request(&method, &uri, headers, &body)?).await }.await)
             };
             router = router.route(&format!("{PREFIX}{}", $path), on(axum::routing::MethodFilter::$verb, handler));
@@ -48,7 +52,15 @@ pub fn routes(plane: Arc<Plane>) -> Router {
         POST "/accept-store" accept_store,
         POST "/await" await_version,
     }
-    router.with_state(plane)
+    router
+        .method_not_allowed_fallback(async || {
+            error(StatusCode::METHOD_NOT_ALLOWED, "this path does not take this method")
+        })
+        .route(
+            &format!("{PREFIX}/{{*path}}"),
+            any(async || error(StatusCode::NOT_FOUND, "the API has no such path")),
+        )
+        .with_state(plane)
 }
 
 /// Only the `Authorization` header authenticates, and no other site can make a browser send that.
@@ -59,8 +71,10 @@ fn request<T: DeserializeOwned>(
     body: &[u8],
 ) -> Result<Request<T>, Status> {
     let message = match (method, uri.query()) {
-        (&Method::GET, query) => serde_urlencoded::from_str(query.unwrap_or_default())
-            .map_err(|error| format!("the query: {error}")),
+        (&Method::GET | &Method::HEAD, query) => {
+            serde_urlencoded::from_str(query.unwrap_or_default())
+                .map_err(|error| format!("the query: {error}"))
+        }
         (_, None) => {
             serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))
                 .map_err(|error| format!("the JSON body: {error}"))
@@ -91,7 +105,13 @@ pub fn failure(status: &Status) -> Response {
         Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     };
-    reply(code, &serde_json::json!({ "error": status.message() }))
+    error(code, status.message())
+}
+
+fn error(code: StatusCode, message: &str) -> Response {
+    let challenge =
+        (code == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+    (challenge, reply(code, &serde_json::json!({ "error": message }))).into_response()
 }
 
 fn reply(code: StatusCode, value: &impl Serialize) -> Response {

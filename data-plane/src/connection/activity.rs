@@ -103,9 +103,10 @@ impl Activity {
         self.restart();
     }
 
-    /// Returns whether these bytes start a request.
-    pub fn bytes_read(&self) -> bool {
+    /// Returns whether these bytes start a request, which blank lines do not.
+    pub fn bytes_read(&self, blank: bool) -> bool {
         let starts_head = self.mode.get() == Mode::Http1
+            && !blank
             && self.requests.get() == 0
             && !self.reading_head.replace(true);
         if starts_head || self.mode.get() == Mode::Tunnel {

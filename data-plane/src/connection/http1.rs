@@ -10,7 +10,6 @@ use tokio::io::AsyncWriteExt;
 use super::{
     Client, Tunnel,
     activity::{Lull, Mode},
-    request_line,
     socket::{Socket, Watched},
 };
 use crate::{metrics::Bound, request};
@@ -27,7 +26,6 @@ pub async fn serve(
     unread: Bytes,
     header_size: usize,
 ) -> Option<(Socket, Bytes)> {
-    let unread = request_line::escaped(&unread).unwrap_or(unread);
     let title_case = client.worker.with_snapshot(|snapshot| {
         snapshot.is_some_and(|snapshot| snapshot.policy.service.title_case_headers)
     });
@@ -37,8 +35,7 @@ pub async fn serve(
         .max_headers(request::headers::MAX_HEADER_LINES)
         .max_header_size(header_size)
         .max_buf_size(header_size.max(256 << 10));
-    let (io, caller) =
-        (TokioIo::new(Watched { socket, unread, client: client.clone() }), client.clone());
+    let (io, caller) = (TokioIo::new(Watched::new(socket, unread, client.clone())), client.clone());
     let mut connection = builder
         .serve_connection(io, service_fn(move |request| request::serve(caller.begin(), request)));
     let ended = poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {

@@ -40,8 +40,7 @@ pub async fn serve(client: Rc<Client>, socket: Socket, unread: Bytes, bounds: Bo
             STREAM_WINDOW.saturating_mul(bounds.http2_streams.get()).min(i32::MAX as u32),
         )
         .max_send_buf_size(64 << 10);
-    let (io, caller) =
-        (TokioIo::new(Watched { socket, unread, client: client.clone() }), client.clone());
+    let (io, caller) = (TokioIo::new(Watched::new(socket, unread, client.clone())), client.clone());
     let mut connection =
         pin!(builder.serve_connection(
             io,

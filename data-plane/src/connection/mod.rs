@@ -108,13 +108,13 @@ impl Connection {
             Box::pin(http2::serve(self.client(Mode::Http2)?, socket, unread, self.bounds())).await;
             return None;
         }
-        loop {
+        'serving: loop {
             let header_size = self.bounds().header_size.0 as usize;
             (socket, unread) =
                 Box::pin(http1::serve(self.client(Mode::Http1)?, socket, unread, header_size))
                     .await?;
-            if unread.is_empty() {
-                let Some(bytes) = self.next_bytes(&mut socket, false).await else { break };
+            while request_line::skip_blank_lines(&unread).is_empty() {
+                let Some(bytes) = self.next_bytes(&mut socket, false).await else { break 'serving };
                 unread = bytes;
             }
         }

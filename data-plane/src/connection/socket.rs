@@ -16,7 +16,7 @@ use tokio_rustls::server::TlsStream;
 use super::{
     Client,
     activity::{FAREWELL, Mode},
-    request_line,
+    request_line::{RequestLine, skip_blank_lines},
 };
 use crate::{upstream::dial::Duplex, worker::outbox::Batched};
 
@@ -76,9 +76,17 @@ pub struct Watched {
     pub socket: Socket,
     pub unread: Bytes,
     pub client: Rc<Client>,
+    line: RequestLine,
 }
 
 impl Watched {
+    pub fn new(socket: Socket, unread: Bytes, client: Rc<Client>) -> Self {
+        let mut line = RequestLine::default();
+        let is_http1 = client.activity.mode.get() == Mode::Http1;
+        let unread = is_http1.then(|| line.take(&unread)).flatten().unwrap_or(unread);
+        Self { socket, unread, client, line }
+    }
+
     fn note_write<T>(&self, outcome: Poll<T>) -> Poll<T> {
         self.client.activity.write_polled(outcome.is_pending());
         outcome
@@ -91,26 +99,28 @@ impl AsyncRead for Watched {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if !self.unread.is_empty() {
-            let mut unread = std::mem::take(&mut self.unread);
-            buffer.put_slice(&unread.split_to(unread.len().min(buffer.remaining())));
-            self.unread = if unread.is_empty() { Bytes::new() } else { unread };
-            return Poll::Ready(Ok(()));
-        }
-        let before = buffer.filled().len();
-        ready!(self.socket.io().poll_read(cx, buffer))?;
-        if buffer.filled().len() > before {
-            if self.client.activity.bytes_read()
-                && let Some(escaped) = request_line::escaped(&buffer.filled()[before..])
-            {
-                buffer.set_filled(before);
-                self.unread = escaped;
-                return self.poll_read(cx, buffer);
+        loop {
+            if !self.unread.is_empty() {
+                let mut unread = std::mem::take(&mut self.unread);
+                buffer.put_slice(&unread.split_to(unread.len().min(buffer.remaining())));
+                self.unread = if unread.is_empty() { Bytes::new() } else { unread };
+                return Poll::Ready(Ok(()));
             }
-        } else if self.client.activity.withholds_end() {
-            return Poll::Pending;
+            let before = buffer.filled().len();
+            ready!(self.socket.io().poll_read(cx, buffer))?;
+            let (fresh, activity) = (&buffer.filled()[before..], &self.client.activity);
+            if fresh.is_empty() && activity.withholds_end() {
+                return Poll::Pending;
+            }
+            let starts_head =
+                !fresh.is_empty() && activity.bytes_read(skip_blank_lines(fresh).is_empty());
+            let of_line = starts_head || self.line.is_unfinished();
+            let Some(instead) = of_line.then(|| self.line.take(fresh)).flatten() else {
+                return Poll::Ready(Ok(()));
+            };
+            self.unread = instead;
+            buffer.set_filled(before);
         }
-        Poll::Ready(Ok(()))
     }
 }
 

@@ -10,7 +10,7 @@ use std::{
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
-use super::upload::Upload;
+use super::{headers::clean_trailers, upload::Upload};
 use crate::{
     access_log::Line,
     connection::Busy,
@@ -68,7 +68,12 @@ impl Download {
             None => alarm.clear(),
         }
         self.error = match next.map(Option::transpose) {
-            Some(Ok(frame)) => return Poll::Ready(frame.map(Ok)),
+            Some(Ok(mut frame)) => {
+                if let Some(trailers) = frame.as_mut().and_then(Frame::trailers_mut) {
+                    clean_trailers(trailers, false);
+                }
+                return Poll::Ready(frame.map(Ok));
+            }
             Some(Err(error)) => Some(error.into()),
             None => Some("the upstream hung up".into()),
         };

@@ -10,15 +10,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use http::{Method, Request, Response, StatusCode, Version, header, request::Parts};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
-use rustix::io::Errno;
 use sidegate_shared::policy::Protocol;
 use smallvec::SmallVec;
 
 use super::{
+    Arrival,
     download::{Content, Download, Exchange},
     draft::Draft,
+    failure::Failure,
     headers,
     refusal::Refusal,
     upload::{Pauses, Upload, UploadBody},
@@ -26,7 +27,6 @@ use super::{
 use crate::{
     access_log::Line,
     connection::{Client, Tunnel},
-    metrics::Bound,
     sessions::{Guest, Misplaced},
     upstream::{
         balance::Pool,
@@ -49,38 +49,32 @@ pub struct Forward<'a> {
     alarm: Rc<Alarm>,
     started: Instant,
     grpc: bool,
-    upgrading: bool,
+    /// The protocols that the client offers to switch to.
+    offered: Option<HeaderValue>,
     http2: bool,
+    /// How long the answer's head may take.
+    patience: Duration,
+    deliveries: u32,
     /// Whether delivering it twice does no harm.
     repeatable: bool,
 }
 
-enum Failure {
-    Connect(io::Error),
-    /// The server did not get the request, or promises that it did nothing with it.
-    Unsent,
-    Broken(String),
-    TimedOut,
-    Client(Refusal),
-    Session(Misplaced),
-}
-
 impl<'a> Forward<'a> {
-    pub fn new(
-        client: &'a Rc<Client>,
-        address: IpAddr,
+    pub(super) fn new(
+        Arrival { client, origin, head, body, time: started }: Arrival<'a>,
         routing: &'a Routing,
         pool: usize,
-        head: Parts,
-        body: Incoming,
-        started: Instant,
+        offered: Option<HeaderValue>,
     ) -> Self {
+        let address = origin.client;
         let (pool, bounds) = (&routing.policy.pools[pool], &routing.policy.service.bounds);
         let grpc = head.version == Version::HTTP_2
             && headers::content_type_starts(&head.headers, "application/grpc")
             && !headers::content_type_starts(&head.headers, "application/grpc-web");
-        let upgrading = head.headers.contains_key(header::UPGRADE);
-        let http2 = !upgrading
+        // A gRPC server sends the head of a stream with its first message.
+        let patience =
+            pool.timeouts.read.max(if grpc { bounds.idle_timeout.0 } else { Duration::ZERO });
+        let http2 = offered.is_none()
             && (pool.protocol == Protocol::Http2 || (pool.protocol == Protocol::Auto && grpc));
         let repeatable = matches!(
             head.method,
@@ -94,8 +88,7 @@ impl<'a> Forward<'a> {
         let alarm = Rc::new(client.worker.alarms.add(Some(address)));
         let upload = (!body.is_end_stream()).then(|| {
             let pause = if grpc { bounds.idle_timeout } else { bounds.client_timeout };
-            let pauses =
-                Pauses { client: pause.0, send: pool.timeouts.send, read: pool.timeouts.read };
+            let pauses = Pauses { client: pause.0, send: pool.timeouts.send, read: patience };
             Upload::new(
                 body,
                 client.clone(),
@@ -115,8 +108,10 @@ impl<'a> Forward<'a> {
             alarm,
             started,
             grpc,
-            upgrading,
+            offered,
             http2,
+            patience,
+            deliveries: 0,
             repeatable,
         }
     }
@@ -124,13 +119,24 @@ impl<'a> Forward<'a> {
     /// Returns the answer, and the server that gave it if that is one that holds sessions.
     pub async fn send(
         &mut self,
+        guest: Option<&mut Guest<'_>>,
+        line: Option<&mut Line>,
+    ) -> Result<(Response<Content>, Option<&'a Server>), Refusal> {
+        let (alarm, policy) = (self.alarm.clone(), &self.routing.policy);
+        let mut trying = pin!(self.try_servers(guest, line));
+        poll_fn(|cx| match alarm.poll_ban(cx) {
+            Poll::Ready(()) => Poll::Ready(Err(Refusal::Banned(policy.ban_answer.clone()))),
+            Poll::Pending => trying.as_mut().poll(cx),
+        })
+        .await
+    }
+
+    async fn try_servers(
+        &mut self,
         mut guest: Option<&mut Guest<'_>>,
         mut line: Option<&mut Line>,
     ) -> Result<(Response<Content>, Option<&'a Server>), Refusal> {
-        // From here on a ban ends this task, even while it is connecting.
-        let _ = poll_fn(|cx| Poll::Ready(self.alarm.poll(cx))).await;
-        let (mut tried, mut deliveries, mut refusal) =
-            (SmallVec::<[usize; 4]>::new(), 0, Refusal::NoUpstream);
+        let (mut tried, mut refusal) = (SmallVec::<[usize; 4]>::new(), Refusal::NoUpstream);
         while let Some(member) = guest
             .as_ref()
             .and_then(|guest| guest.own_server(self.pool, &tried))
@@ -157,43 +163,27 @@ impl<'a> Forward<'a> {
                 }
                 Err(failure) => failure,
             };
-            let metrics = &self.client.worker.sidecar.metrics;
-            let delivered = matches!(failure, Failure::Broken(_) | Failure::TimedOut);
-            refusal = match &failure {
-                _ if !delivered && matches!(refusal, Refusal::HandoverFailed) => refusal,
-                Failure::Connect(error) if error.kind() == io::ErrorKind::TimedOut => {
-                    Refusal::UpstreamTimedOut
-                }
-                Failure::TimedOut => Refusal::UpstreamTimedOut,
-                Failure::Session(_) => Refusal::HandoverFailed,
-                _ => Refusal::UpstreamFailed,
-            };
+            if failure.was_delivered() || !matches!(refusal, Refusal::HandoverFailed) {
+                refusal = failure.refusal();
+            }
             match failure {
                 Failure::Client(refusal) | Failure::Session(Misplaced::Refused(refusal)) => {
                     return Err(refusal);
                 }
                 Failure::Session(Misplaced::Elsewhere | Misplaced::HandoverFailed) => continue,
-                Failure::Connect(error) if is_our_shortage(&error) => {
-                    metrics.bound_reached(Bound::FileDescriptors)
-                }
-                Failure::Connect(error) => server.eject(&error),
-                Failure::Unsent => server.failed(&"it closes new connections"),
-                Failure::Broken(cause) | Failure::Session(Misplaced::Unreachable(cause)) => {
-                    server.failed(&cause)
-                }
-                Failure::TimedOut => server.failed(&"it does not answer in time"),
+                _ => {}
             }
-            metrics.upstream_failures.inc();
-            deliveries += u32::from(delivered);
-            if !self.may_resend(delivered) || deliveries == MAX_DELIVERIES {
+            let clients_choice = self.http2 != (self.pool.protocol == Protocol::Http2);
+            failure.hold_against(server, clients_choice, &self.client.worker.sidecar.metrics);
+            if !self.may_resend(&failure) {
                 break;
             }
         }
         Err(refusal)
     }
 
-    fn may_resend(&self, delivered: bool) -> bool {
-        (self.repeatable || !delivered)
+    fn may_resend(&self, failure: &Failure) -> bool {
+        (!failure.was_delivered() || (self.repeatable && self.deliveries < MAX_DELIVERIES))
             && self.upload.as_ref().is_none_or(|upload| upload.can_restart())
     }
 
@@ -225,21 +215,20 @@ impl<'a> Forward<'a> {
                 .await
                 .map_err(Failure::Session)?;
             }
-            match self.exchange(lease, &mut channel, guest.as_deref()).await {
+            let failure = match self.exchange(lease, &mut channel, guest.as_deref()).await {
                 Ok(response) => return Ok((channel, response)),
-                Err(Failure::Unsent) if reused && self.may_resend(false) => {}
-                Err(Failure::Broken(_)) if reused && self.may_resend(true) => {}
-                Err(failure) => return Err(failure),
+                Err(failure) => failure,
+            };
+            self.deliveries += u32::from(failure.was_delivered());
+            let was_stale = reused && matches!(failure, Failure::Unsent | Failure::Broken(_));
+            if !(was_stale && self.may_resend(&failure)) {
+                return Err(failure);
             }
         }
     }
 
     async fn connect(&self, lease: &Lease) -> io::Result<(Channel, bool)> {
-        tokio::time::timeout(
-            self.pool.timeouts.connect,
-            lease.open(self.http2, self.routing.policy.service.title_case_headers),
-        )
-        .await?
+        tokio::time::timeout(self.pool.timeouts.connect, lease.open(self.http2)).await?
     }
 
     async fn exchange(
@@ -252,7 +241,7 @@ impl<'a> Forward<'a> {
         guest.inspect(|guest| guest.present(&mut head.headers, &mut head.uri));
         headers::address_to(&mut head, &lease.server, self.http2, self.upload.is_some())
             .map_err(Failure::Client)?;
-        self.alarm.set(self.pool.timeouts.read);
+        self.alarm.set(self.patience);
         let request = Request::from_parts(
             head,
             self.upload.as_ref().map_or_else(UploadBody::default, Upload::body),
@@ -263,7 +252,7 @@ impl<'a> Forward<'a> {
             Channel::Http1(connection) => {
                 let mut response = pin!(connection.sender.try_send_request(request));
                 poll_fn(|cx| match connection.poll_with(cx, |cx| response.as_mut().poll(cx)) {
-                    Poll::Ready(Some(outcome)) => Poll::Ready(outcome.map_err(classify)),
+                    Poll::Ready(Some(outcome)) => Poll::Ready(outcome.map_err(Failure::from)),
                     Poll::Ready(None) => {
                         Poll::Ready(Err(Failure::Broken("it closed the connection".to_owned())))
                     }
@@ -274,10 +263,14 @@ impl<'a> Forward<'a> {
             Channel::Http2(connection) => {
                 let mut response = Box::pin(connection.sender.clone().try_send_request(request));
                 let outcome = poll_fn(|cx| match response.as_mut().poll(cx) {
-                    Poll::Ready(outcome) => Poll::Ready(outcome.map_err(classify)),
+                    Poll::Ready(outcome) => Poll::Ready(outcome.map_err(Failure::from)),
                     Poll::Pending => unless_late(cx),
                 });
-                outcome.await.inspect_err(|_| connection.retired.set(true))
+                outcome.await.inspect_err(|failure| {
+                    if !matches!(failure, Failure::Cancelled) {
+                        connection.retired.set(true);
+                    }
+                })
             }
         };
         outcome.map_err(|failure| {
@@ -297,14 +290,15 @@ impl<'a> Forward<'a> {
     ) -> Result<Response<Content>, Refusal> {
         let (mut head, source) = response.into_parts();
         let upgraded = head.status == StatusCode::SWITCHING_PROTOCOLS;
-        headers::for_client(&mut head.headers, upgraded);
+        headers::for_client(&mut head.headers, head.status, self.offered.as_ref())?;
         head.version = Version::HTTP_11;
         self.alarm.clear();
+        self.alarm.end_on_ban();
         self.upload.iter().for_each(|upload| upload.answered.set(true));
         let exchange = Exchange { lease, alarm: self.alarm.clone() };
         let content =
             match channel {
-                Channel::Http1(connection) if upgraded && self.upgrading => {
+                Channel::Http1(connection) if upgraded => {
                     let parts = connection.into_parts().ok_or(Refusal::UpstreamFailed)?;
                     self.client.tunnel.set(Some(Box::new(Tunnel {
                         upstream: parts.io.into_inner().0,
@@ -313,7 +307,6 @@ impl<'a> Forward<'a> {
                     })));
                     Content::Own(bytes::Bytes::new())
                 }
-                _ if upgraded => return Err(Refusal::UpstreamFailed),
                 channel => {
                     let bounds = &self.routing.policy.service.bounds;
                     let is_stream = self.grpc
@@ -338,26 +331,4 @@ impl<'a> Forward<'a> {
             };
         Ok(Response::from_parts(head, content))
     }
-}
-
-fn classify(error: hyper::client::conn::TrySendError<Request<UploadBody>>) -> Failure {
-    let http2 = std::error::Error::source(error.error())
-        .and_then(|cause| cause.downcast_ref::<h2::Error>());
-    let unprocessed = http2.is_some_and(|error| {
-        let reason =
-            if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
-        error.is_remote() && error.reason() == Some(reason)
-    });
-    if unprocessed || error.message().is_some() {
-        Failure::Unsent
-    } else {
-        Failure::Broken(error.error().to_string())
-    }
-}
-
-fn is_our_shortage(error: &io::Error) -> bool {
-    matches!(
-        Errno::from_io_error(error),
-        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)
-    )
 }

@@ -3,10 +3,13 @@
 pub mod client_address;
 pub mod download;
 mod draft;
+mod failure;
 mod forward;
 pub mod headers;
+mod provenance;
 pub mod refusal;
 pub mod upload;
+mod validation;
 
 use std::{rc::Rc, sync::Arc, time::Instant};
 
@@ -18,6 +21,7 @@ use self::{
     client_address::{Origin, X_FORWARDED_FOR},
     download::{Content, ResponseBody},
     forward::Forward,
+    provenance::{Provenance, X_REQUEST_ID},
     refusal::Refusal,
 };
 use crate::{
@@ -78,7 +82,7 @@ pub async fn serve(
         true,
         refused,
     );
-    let id = headers::request_id(&client, &arrival.head.headers);
+    let id = provenance::request_id(&client, &arrival.head.headers);
     let mut line = worker
         .sidecar
         .access_log
@@ -103,7 +107,7 @@ pub async fn serve(
         Ok((response, _)) => response,
         Err(refusal) => {
             let mut response = refusal.into_response().ok_or(Unanswered)?;
-            response.headers_mut().insert(&headers::X_REQUEST_ID, id);
+            response.headers_mut().insert(&X_REQUEST_ID, id);
             response.map(|text| Content::Own(if is_head { bytes::Bytes::new() } else { text }))
         }
     };
@@ -114,7 +118,12 @@ pub async fn serve(
     if last && version != Version::HTTP_2 && response.status() != StatusCode::SWITCHING_PROTOCOLS {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
-    Ok(response.map(|content| ResponseBody { content, line, _busy: client }))
+    let mut response = response.map(|content| ResponseBody { content, line, _busy: client });
+    // hyper promises keep-alive to an HTTP/1.0 client unless the answer is of that version too.
+    if version == Version::HTTP_10 && (last || response.body().size_hint().exact().is_none()) {
+        *response.version_mut() = version;
+    }
+    Ok(response)
 }
 
 impl Arrival<'_> {
@@ -133,7 +142,7 @@ impl Arrival<'_> {
             policy.suspected_proxy.get_or_init(|| self.client.peer);
         }
 
-        headers::normalise(&mut self.head)?;
+        validation::normalise(&mut self.head)?;
         if policy
             .service
             .bounds
@@ -194,17 +203,10 @@ impl Arrival<'_> {
             }
             guest.insert(gated?).departs();
         }
-        let upgrade = headers::upgrade(&self.head);
-        headers::for_upstream(&mut self.head, self.client, self.origin, id, upgrade);
-        let mut forward = Forward::new(
-            self.client,
-            self.origin.client,
-            &routing,
-            admitted.pool,
-            self.head,
-            self.body,
-            self.time,
-        );
+        let provenance = Provenance::find(&self.head.headers, self.client, self.origin, id);
+        let offered =
+            headers::for_upstream(&mut self.head, provenance, self.origin.peer_is_trusted);
+        let mut forward = Forward::new(self, &routing, admitted.pool, offered);
         let mut sent = forward.send(guest.as_mut(), line).await;
         match (&mut guest, &mut sent) {
             (Some(guest), Ok((response, server))) if guest.needs_concluding(response.headers()) => {

@@ -22,6 +22,7 @@ pub enum Refusal {
     SessionUnknowable,
     HandoverFailed,
     Malformed(&'static str),
+    UnknownCoding,
     BodyTooLarge,
     SlowBody,
     NoUpstream,
@@ -77,7 +78,9 @@ impl Refusal {
             Self::NotReady => Decision::NotReady,
             Self::Banned(_) => Decision::Banned,
             Self::Limited { .. } => Decision::Limited,
-            Self::Malformed(_) | Self::BodyTooLarge | Self::SlowBody => Decision::Invalid,
+            Self::Malformed(_) | Self::UnknownCoding | Self::BodyTooLarge | Self::SlowBody => {
+                Decision::Invalid
+            }
             Self::NoSession(_) => Decision::NoSession,
             Self::Denied(_) => Decision::Denied,
             Self::SessionUnknowable
@@ -99,6 +102,7 @@ impl Refusal {
             Self::SessionUnknowable => "the session cannot be checked now",
             Self::HandoverFailed => "the session could not be handed over",
             Self::Malformed(cause) => cause,
+            Self::UnknownCoding => "the only transfer coding that is supported is chunked",
             Self::BodyTooLarge => "the request's body is too large",
             Self::SlowBody => "the request's body came too slowly",
             Self::NoUpstream => "no upstream is available",
@@ -125,7 +129,11 @@ impl Refusal {
                 extra = Some((header::LOCATION, location.clone()));
                 explained(StatusCode::FOUND, &self)
             }
-            Self::NoSession(None) => explained(StatusCode::UNAUTHORIZED, &self),
+            Self::NoSession(None) => {
+                extra = Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Cookie")));
+                explained(StatusCode::UNAUTHORIZED, &self)
+            }
+            Self::UnknownCoding => explained(StatusCode::NOT_IMPLEMENTED, &self),
             Self::Denied(None) => explained(StatusCode::FORBIDDEN, &self),
             Self::Malformed(_) => explained(StatusCode::BAD_REQUEST, &self),
             Self::BodyTooLarge => explained(StatusCode::PAYLOAD_TOO_LARGE, &self),
@@ -141,7 +149,7 @@ impl Refusal {
         let headers = response.headers_mut();
         headers.insert(header::CONTENT_TYPE, answer.content_type);
         // A cache in front must not show one client's refusal to the next.
-        headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        headers.insert(header::CACHE_CONTROL, const { HeaderValue::from_static("no-store") });
         headers.extend(extra);
         Some(response)
     }

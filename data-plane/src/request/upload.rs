@@ -11,7 +11,7 @@ use std::{
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
-use super::{headers::is_forged, refusal::Refusal};
+use super::{headers::clean_trailers, refusal::Refusal};
 use crate::{connection::Client, metrics::Bound, worker::alarms::Alarm};
 
 const REPLAY_BYTES: u64 = 64 << 10;
@@ -136,9 +136,7 @@ impl Upload {
             self.client.activity.body_unread.set(false);
         }
         if let Some(trailers) = frame.as_mut().and_then(Frame::trailers_mut) {
-            let forged: Vec<_> =
-                trailers.keys().filter(|name| is_forged(name.as_str(), false)).cloned().collect();
-            forged.into_iter().for_each(|name| drop(trailers.remove(name)));
+            clean_trailers(trailers, true);
             self.kept.take();
         }
         if let Some(chunk) = frame.as_ref().and_then(Frame::data_ref) {

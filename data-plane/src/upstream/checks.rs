@@ -6,11 +6,11 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Request, header, response::Parts, uri::PathAndQuery};
 use http_body_util::{BodyExt, Empty};
-use hyper::client::conn::{http1, http2};
+use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use sidegate_shared::policy::Health;
 
-use super::server::Server;
+use super::{http1, server::Server};
 use crate::request::headers::address_to;
 
 pub async fn run(server: Arc<Server>, health: Health, http2: bool) {
@@ -68,7 +68,7 @@ pub async fn fetch(
             sender.send_request(request).await?
         } else {
             request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-            let (mut sender, connection) = http1::handshake(socket).await?;
+            let (mut sender, connection) = http1::dialect(server).handshake(socket).await?;
             tokio::spawn(connection);
             sender.send_request(request).await?
         };

@@ -2,8 +2,10 @@
 
 use std::{
     cell::{Cell, RefCell},
+    future::poll_fn,
     io,
-    rc::Rc,
+    pin::Pin,
+    rc::{Rc, Weak},
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -23,7 +25,7 @@ const IDLE_SWEEPS: u32 = 60;
 /// Servers close idle connections after 2 s at the soonest. A request that cannot be
 /// sent twice only takes a connection that is younger, so it never races that close.
 const FRESH_SWEEPS: u32 = 2;
-/// The fewest that servers commonly allow.
+/// On one connection, unless the server allows fewer.
 const HTTP2_STREAMS: usize = 100;
 
 pub struct Connections {
@@ -40,12 +42,20 @@ pub struct Connections {
 
 pub struct Http2 {
     pub sender: http2::SendRequest<UploadBody>,
+    /// It belongs to the task that polls it, and it alone knows how many streams the server allows.
+    driver: Weak<RefCell<http2::Connection<TokioIo<Socket>, UploadBody, LocalExecutor>>>,
     idle_sweeps: Cell<u32>,
     /// It failed a request and takes no new ones. Its other streams go on.
     pub retired: Cell<bool>,
 }
 
 impl Http2 {
+    fn max_streams(&self) -> usize {
+        self.driver
+            .upgrade()
+            .map_or(0, |driver| driver.borrow().current_max_send_streams().clamp(1, HTTP2_STREAMS))
+    }
+
     fn is_usable(&self) -> bool {
         !self.retired.get() && !self.sender.is_closed()
     }
@@ -107,11 +117,11 @@ impl Connections {
     }
 
     /// Also says whether the connection is one that was open already, as an HTTP/2 one may be.
-    pub async fn open(&self, http2: bool, title_case: bool) -> io::Result<(Channel, bool)> {
+    pub async fn open(&self, http2: bool) -> io::Result<(Channel, bool)> {
         if !http2 {
             return Ok((
                 Channel::Http1(
-                    Http1::handshake(self.dial(false).await?, title_case)
+                    Http1::handshake(self.dial(false).await?, &self.server)
                         .await
                         .map_err(io::Error::other)?,
                 ),
@@ -134,8 +144,11 @@ impl Connections {
             .handshake(socket)
             .await
             .map_err(io::Error::other)?;
-        tokio::task::spawn_local(connection);
-        let connection = Rc::new(Http2 { sender, idle_sweeps: 0.into(), retired: false.into() });
+        let polled = Rc::new(RefCell::new(connection));
+        let driver = Rc::downgrade(&polled);
+        tokio::task::spawn_local(poll_fn(move |cx| Pin::new(&mut *polled.borrow_mut()).poll(cx)));
+        let connection =
+            Rc::new(Http2 { sender, driver, idle_sweeps: 0.into(), retired: false.into() });
         open.push(connection.clone());
         Ok((Channel::Http2(connection), false))
     }
@@ -166,7 +179,7 @@ impl Connections {
 
 fn with_room(open: &[Rc<Http2>]) -> Option<Channel> {
     let connection = open.iter().find(|connection| {
-        Rc::strong_count(connection) <= HTTP2_STREAMS && connection.is_usable()
+        connection.is_usable() && Rc::strong_count(connection) <= connection.max_streams()
     })?;
     connection.idle_sweeps.set(0);
     Some(Channel::Http2(connection.clone()))

@@ -99,8 +99,7 @@ impl Dialer {
     }
 }
 
-/// Lets HTTP/1 read an answer from a server that closes abruptly: one that refuses an
-/// upload without reading it, or ends TLS without `close_notify`.
+/// Lets HTTP/1 read the answer of a server that refuses an upload and closes without reading it.
 pub struct Forgiving(pub Socket);
 
 /// The read side has the answer, or else the error.
@@ -121,11 +120,7 @@ impl AsyncRead for Forgiving {
         cx: &mut task::Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(cx, buffer).map(|read| {
-            read.or_else(
-                |error| if error.kind() == ErrorKind::UnexpectedEof { Ok(()) } else { Err(error) },
-            )
-        })
+        Pin::new(&mut self.0).poll_read(cx, buffer)
     }
 }
 

@@ -33,6 +33,7 @@ struct Key {
     upstream: Address,
     resolved: Option<IpAddr>,
     tls: UpstreamTls,
+    title_case: bool,
     check: Option<(Health, bool)>,
 }
 
@@ -102,6 +103,7 @@ impl Directory {
                         upstream: upstream.address.clone(),
                         resolved,
                         tls: settings.tls.clone(),
+                        title_case: service.title_case_headers,
                         check,
                     };
                     let index = entries
@@ -156,7 +158,8 @@ fn start(key: &Key) -> Result<Entry> {
             (address.to_string(), upstream.trim_start_matches("https://"), dialer)
         }
     };
-    let server = Arc::new(Server::new(upstream.clone(), address, host.parse()?, dialer));
+    let server =
+        Arc::new(Server::new(upstream.clone(), address, host.parse()?, dialer, key.title_case));
     let check = key
         .check
         .clone()

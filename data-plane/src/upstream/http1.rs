@@ -17,7 +17,10 @@ use futures_util::task::AtomicWaker;
 use hyper::client::conn::http1::{Builder, Connection, Parts, SendRequest};
 use hyper_util::rt::TokioIo;
 
-use super::dial::{Forgiving, Socket};
+use super::{
+    dial::{Forgiving, Socket},
+    server::Server,
+};
 use crate::request::{headers::MAX_HEADER_LINES, upload::UploadBody};
 
 /// Bounds a response's header, and how much of its body is read ahead.
@@ -51,15 +54,21 @@ pub struct Http1 {
     pub idle_sweeps: u32,
 }
 
+/// How the sidecar speaks HTTP/1 to a server, in its own requests too.
+pub fn dialect(server: &Server) -> Builder {
+    let mut builder = Builder::new();
+    builder
+        .title_case_headers(server.title_case)
+        .max_buf_size(BUFFER_BYTES)
+        .max_headers(MAX_HEADER_LINES)
+        .allow_spaces_after_header_name_in_responses(true);
+    builder
+}
+
 impl Http1 {
-    pub async fn handshake(socket: Socket, title_case: bool) -> hyper::Result<Box<Self>> {
-        let mut builder = Builder::new();
-        builder
-            .title_case_headers(title_case)
-            .max_buf_size(BUFFER_BYTES)
-            .max_headers(MAX_HEADER_LINES)
-            .allow_spaces_after_header_name_in_responses(true);
-        let (sender, connection) = builder.handshake(TokioIo::new(Forgiving(socket))).await?;
+    pub async fn handshake(socket: Socket, server: &Server) -> hyper::Result<Box<Self>> {
+        let (sender, connection) =
+            dialect(server).handshake(TokioIo::new(Forgiving(socket))).await?;
         let relay =
             Arc::new(Relay { woken: AtomicBool::new(true), waiting_task: AtomicWaker::new() });
         Ok(Box::new(Self {

@@ -45,6 +45,7 @@ pub struct Server {
     /// For requests that name no host.
     pub host: HeaderValue,
     pub dialer: Dialer,
+    pub title_case: bool,
     pub in_flight: InFlight,
     /// Its name in the affinity cookie.
     pub token: u64,
@@ -61,7 +62,13 @@ pub struct Server {
 pub struct InFlight(pub AtomicU64);
 
 impl Server {
-    pub fn new(upstream: String, address: String, host: HeaderValue, dialer: Dialer) -> Self {
+    pub fn new(
+        upstream: String,
+        address: String,
+        host: HeaderValue,
+        dialer: Dialer,
+        title_case: bool,
+    ) -> Self {
         Self {
             token: token(&address, &dialer),
             canary: Canary::default(),
@@ -69,6 +76,7 @@ impl Server {
             address,
             host,
             dialer,
+            title_case,
             in_flight: InFlight::default(),
             failing_checks: AtomicBool::new(false),
             ejected_until: AtomicU64::new(0),

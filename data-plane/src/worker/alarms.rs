@@ -32,7 +32,10 @@ struct Slot {
     ticks_left: u32,
     /// Ends the task instead of ringing, for when nothing would poll the alarm.
     fatal: bool,
+    /// Taken when it is found to be banned.
     client: Option<IpAddr>,
+    /// The answer has begun, so a ban can only cut it off.
+    ends_on_ban: bool,
     owner: Option<(task::Id, Waker)>,
 }
 
@@ -42,7 +45,7 @@ pub struct Alarm {
 }
 
 impl Alarms {
-    /// With a client, the task that polls the alarm is ended if that client is banned.
+    /// With a client, it also watches for a ban of that client.
     pub fn add(self: &Rc<Self>, client: Option<IpAddr>) -> Alarm {
         if !self.ticking.replace(true) {
             self.first_added.notify_one();
@@ -51,6 +54,7 @@ impl Alarms {
             ticks_left: OFF,
             fatal: false,
             client,
+            ends_on_ban: false,
             owner: None,
         });
         Alarm { alarms: self.clone(), key }
@@ -76,7 +80,7 @@ impl Alarms {
             let banned = slot.client.take_if(|client| is_banned(*client)).is_some();
             banned_count += u64::from(banned);
             if let Some((task, waker)) = slot.owner.as_ref().filter(|_| rings || banned) {
-                if banned || slot.fatal {
+                if (banned && slot.ends_on_ban) || (rings && slot.fatal) {
                     self.doomed.borrow_mut().push(*task);
                 }
                 waker.wake_by_ref();
@@ -120,11 +124,26 @@ impl Alarm {
         self.with_slot(|slot| slot.ticks_left = OFF);
     }
 
-    /// Ready once it has rung, until it is set again. Only one task may poll it.
+    /// From now on a ban ends the task that polled the alarm.
+    pub fn end_on_ban(&self) {
+        self.with_slot(|slot| slot.ends_on_ban = true);
+    }
+
+    /// Ready once it has rung, until it is set again.
     pub fn poll(&self, cx: &Context<'_>) -> Poll<()> {
+        self.poll_for(cx, |slot| slot.ticks_left == 0)
+    }
+
+    /// Ready once its client is banned.
+    pub fn poll_ban(&self, cx: &Context<'_>) -> Poll<()> {
+        self.poll_for(cx, |slot| slot.client.is_none())
+    }
+
+    /// Only one task may poll an alarm.
+    fn poll_for(&self, cx: &Context<'_>, is_ready: impl FnOnce(&Slot) -> bool) -> Poll<()> {
         self.with_slot(|slot| {
             slot.owner.get_or_insert_with(|| (task::id(), cx.waker().clone()));
-            if slot.ticks_left == 0 { Poll::Ready(()) } else { Poll::Pending }
+            if is_ready(slot) { Poll::Ready(()) } else { Poll::Pending }
         })
     }
 }
