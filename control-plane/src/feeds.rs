@@ -1,6 +1,6 @@
 //! Lists that are fetched on a timer. Whatever goes wrong, the last good list stays.
 
-use std::{io::Read, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
@@ -73,18 +73,14 @@ async fn refresh(plane: &Plane, feed: &FeedConfig) -> Result<()> {
         .filter(|note| note.settings == settings);
     let mut note = FeedNote { settings, ..FeedNote::default() };
     let bytes = match feed.path() {
-        Some(path) => {
-            let mut bytes = Vec::new();
-            block_in_place(|| {
-                std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)
-            })
-            .with_context(|| format!("cannot read {}", path.display()))?;
-            Some(bytes)
-        }
+        Some(path) => Some(
+            block_in_place(|| lists::load_file(path))
+                .with_context(|| format!("cannot read {}", path.display()))?,
+        ),
         None => download(feed, stored.as_ref(), &mut note).await?,
     };
     let Some(bytes) = bytes else { return Ok(()) };
-    ensure!(bytes.len() as u64 <= MAX_BYTES, "it is larger than 1 GiB, which is the limit");
+    ensure!(bytes.len() as u64 <= MAX_BYTES, lists::TOO_LARGE);
 
     let reading = block_in_place(|| {
         lists::read(

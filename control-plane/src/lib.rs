@@ -18,7 +18,7 @@ mod sets;
 mod stats;
 mod store;
 
-use std::{net::TcpListener, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, net::TcpListener, path::PathBuf, sync::Arc};
 
 use anyhow::Result;
 use arc_swap::ArcSwapOption;
@@ -43,7 +43,7 @@ use crate::{
     fleet::{auto_bans::Offences, debts::Buckets, roster::Roster},
     metrics::Metrics,
     redis::link::Link,
-    sessions::Keepers,
+    sessions::{Keepers, tombstones::Tombstone},
     sets::Watchers,
     stats::{cache::Scenes, traffic::Traffic},
     store::embedded::Embedded,
@@ -77,11 +77,13 @@ struct Plane {
     certificates: Option<Arc<Certificates>>,
     peer_tls: ClientTls,
     url: String,
-    /// This control plane's name in Redis: a lasting id, a space, and its URL.
+    /// This control plane's name in Redis.
     holder: String,
     link: ArcSwapOption<Link>,
     watchers: ArcSwapOption<Watchers>,
     keepers: watch::Sender<Option<Arc<Keepers>>>,
+    /// By service, while there are no keepers.
+    tombstones: Mutex<BTreeMap<String, Vec<Tombstone>>>,
     feeds: ArcSwapOption<Feeds>,
     scenes: Scenes,
     traffic: Traffic,
@@ -109,7 +111,7 @@ pub async fn start(
     let (local, ledger) = block_in_place(|| Embedded::open(&options.state_dir))?;
     let problems = Arc::<Problems>::default();
     let plane = Arc::new(Plane {
-        holder: format!("{:016x} {}", local.node, options.url),
+        holder: redis::lease::holder(local.node, &options.url),
         engine: block_in_place(|| Engine::new(config, local, ledger, problems.clone())),
         tokens,
         certificates: certificates.clone(),
@@ -118,6 +120,7 @@ pub async fn start(
         link: ArcSwapOption::empty(),
         watchers: ArcSwapOption::empty(),
         keepers: watch::Sender::default(),
+        tombstones: Mutex::default(),
         feeds: ArcSwapOption::empty(),
         scenes: Scenes::default(),
         traffic: Traffic::default(),

@@ -29,7 +29,7 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::{
     Plane, admin::AdminService, console, fleet::stream::StreamService, forward, json, metrics,
-    sessions::api::SessionsService, stats::cache::CacheService,
+    sessions::api::SessionsService, stats::cache_api::CacheService,
 };
 
 const MAX_CONNECTIONS: usize = 30_000;

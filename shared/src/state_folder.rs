@@ -7,12 +7,17 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use rustix::fs::{Access, access};
 
 /// Creates a folder that only this account can enter.
 pub fn create(folder: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-    created
-        .with_context(|| format!("cannot create {}; choose another --state-dir", folder.display()))
+    created.and_then(|()| Ok(access(folder, Access::WRITE_OK)?)).with_context(|| {
+        format!(
+            "cannot write in {}; mend its permissions, or choose another --state-dir",
+            folder.display()
+        )
+    })
 }
 
 /// Keeps other processes out of the folder until the result is dropped.

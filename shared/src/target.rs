@@ -235,7 +235,7 @@ fn parse_address(text: &str) -> Result<IpAddr, &'static str> {
         return bare
             .parse::<Ipv6Addr>()
             .map(IpAddr::V6)
-            .map_err(|_| "expected IPv6 with no port or zone");
+            .map_err(|_| "expected an address with no port or zone");
     }
     let mut octets = text.split('.').map(decimal);
     match std::array::from_fn(|_| octets.next()) {

@@ -129,7 +129,7 @@ fn the_usual_mistakes_say_what_to_do() {
     site.control.run("why 192.0.2.0/24").expect(1, "ban list NETWORK");
     site.control.run("ban release deny").expect(1, "is not watched");
     Outcome::of(sidegate().args(["check", "/nonexistent.toml"]))
-        .expect(1, "cannot read /nonexistent.toml");
+        .expect(1, "cannot read the config /nonexistent.toml");
     Outcome::of(sidegate().args(["completions", "bash"])).expect(0, "accept-store");
 }
 

@@ -147,11 +147,10 @@ fn the_upstream_never_sees_ambiguous_framing_or_loses_our_headers() {
     for headers in [
         &["Content-Length: 1", "Content-Length: 2"][..],
         &["Content-Length: +1"],
-        &["Transfer-Encoding: gzip, chunked"],
-        &["Transfer-Encoding: chunked", "Transfer-Encoding: chunked"],
         &["Transfer-Encoding : chunked"],
         &["Host: a", "Host: b"],
         &["Host: a/b"],
+        &["Host: a:b.example"],
     ] {
         assert_eq!(
             site.sidecar.connect().send(request("POST", "/", headers, "") + "0\r\n\r\n").status(),

@@ -266,3 +266,13 @@ fn valkey_works_like_redis() {
     exercise(&site, |line| valkey.call(line));
     site.control.await_status("Watch:   tracking");
 }
+
+#[test]
+fn one_sentinel_that_names_another_server_is_outvoted() {
+    let (primary, other) = (Redis::start(), Redis::start());
+    let sentinels = [other.sentinel(), primary.sentinel(), primary.sentinel()];
+    let urls = sentinels.each_ref().map(Redis::url);
+    let site = Site::new(&format!("{}sentinels = {urls:?}", redis_at("redis://main")));
+    site.control.ok("ban add 192.0.2.1");
+    throughout(2.0, "the other server is left alone", || other.query::<usize>("DBSIZE") == 0);
+}

@@ -163,6 +163,7 @@ impl Addition {
             && old.entries.is_empty()
             && named.count() >= MAX_NAMED_LISTS
         {
+            call.plane.metrics.bound_reached("named_lists");
             return Err(Status::resource_exhausted(format!(
                 "there can be at most {MAX_NAMED_LISTS} named lists"
             )));

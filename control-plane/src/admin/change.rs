@@ -61,9 +61,7 @@ impl Call {
     /// Stores the turn's change, if it has one, and returns a version that holds it.
     pub async fn commit(&self, turn: Turn<'_>) -> Result<Version, Status> {
         if !turn.change.is_empty() {
-            turn.commit().await.map_err(|error| {
-                Status::unavailable(format!("the change could not be stored: {error:#}"))
-            })?;
+            turn.commit().await.map_err(super::not_stored)?;
         }
         let version = self.plane.engine.view().version.clone();
         version.ok_or_else(|| {

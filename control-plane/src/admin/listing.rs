@@ -73,12 +73,7 @@ fn describe(plane: &Plane, view: &View, (target, source, record): Found<'_>) -> 
     }
     match source {
         Source::Set(key) => {
-            let findings = plane
-                .watchers
-                .load()
-                .as_ref()
-                .and_then(|watchers| watchers.findings(key))
-                .unwrap_or_default();
+            let findings = plane.findings(key);
             if findings.missing.get(target).is_none() {
                 entry.removal_commands = view
                     .config
@@ -140,6 +135,14 @@ pub fn list(
     let view = readable(plane)?;
     let (within, only): (Option<Target>, Option<Source>) =
         (optional(&request.target)?, optional(&request.source)?);
+    if let Some(source @ (Source::List(_) | Source::Set(_) | Source::Feed(_))) = &only
+        && (view.config.layer_of(source).is_none()
+            || (!source.is_copy() && !view.lists.contains_key(source)))
+    {
+        return Err(Status::not_found(format!(
+            "there is no source {source}; `sidegate status` lists them"
+        )));
+    }
     let start: (Target, Source) = match request.page_token.as_str() {
         "" => (Target::MIN, Source::Allow),
         token => {

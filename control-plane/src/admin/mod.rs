@@ -9,6 +9,7 @@ mod status;
 
 use std::sync::Arc;
 
+use itertools::Itertools;
 use sidegate_proto::{self as pb, admin_server::Admin};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
@@ -26,6 +27,15 @@ impl AdminService {
         let may_force = self.0.tokens.check(request.metadata(), Need::Administer).is_ok();
         Ok((Call::new(self.0.clone(), author, may_force), request.into_inner()))
     }
+}
+
+/// For a failure of Redis or the disk, which may pass.
+pub fn unavailable(error: anyhow::Error) -> Status {
+    Status::unavailable(format!("{error:#}"))
+}
+
+fn not_stored(error: anyhow::Error) -> Status {
+    unavailable(error.context("the change could not be stored"))
 }
 
 /// Runs a change to its end even if the caller hangs up, so that it is never stored but not published.
@@ -126,7 +136,7 @@ impl Admin for AdminService {
         request: Request<pb::ListSessionsRequest>,
     ) -> Answer<pb::ListSessionsResponse> {
         let (_, request) = self.open(request, Need::ReadAll)?;
-        sessions::api::list(&self.0, &request, listing::page_size(request.page_size))
+        sessions::operator::list(&self.0, &request, listing::page_size(request.page_size))
             .await
             .map(Response::new)
     }
@@ -136,7 +146,7 @@ impl Admin for AdminService {
         request: Request<pb::RevokeRequest>,
     ) -> Answer<pb::RevokeResponse> {
         let (call, request) = self.open(request, Need::Administer)?;
-        detached(sessions::api::revoke(call, request)).await
+        detached(sessions::operator::revoke(call, request)).await
     }
 
     async fn get_traffic(
@@ -144,6 +154,14 @@ impl Admin for AdminService {
         request: Request<pb::TrafficRequest>,
     ) -> Answer<pb::TrafficResponse> {
         let (_, request) = self.open(request, Need::ReadAll)?;
+        let config = &self.0.engine.view().config;
+        if !request.service.is_empty() && !config.services.contains_key(&request.service) {
+            let names = config.services.keys().join(", ");
+            return Err(Status::not_found(format!(
+                "there is no service {:?}; there are: {names}",
+                request.service
+            )));
+        }
         tokio::task::block_in_place(|| self.0.traffic.report(&request)).map(Response::new)
     }
 

@@ -41,9 +41,7 @@ pub async fn release(
             "the set cannot be read now, so nothing was lifted; `sidegate status` says why",
         ));
     };
-    let lifted = lifted.map_err(|error| {
-        Status::unavailable(format!("the change could not be stored: {error:#}"))
-    })?;
+    let lifted = lifted.map_err(super::not_stored)?;
     let (_, version) = call.plane.engine.active()?;
     Ok(pb::ReleaseResponse {
         lifted: lifted as u64,

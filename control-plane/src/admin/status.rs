@@ -6,7 +6,6 @@ use itertools::Itertools;
 use sidegate_proto as pb;
 use sidegate_shared::{
     blacklist::Layer,
-    target::{SPECIAL, Target},
     time::{now_ms, rfc3339},
 };
 
@@ -16,8 +15,8 @@ use crate::{
     engine::{Role, view::View},
     feeds::FeedNote,
     fleet::roster::Member,
-    ledger::{List, Source},
-    sets::SetNote,
+    ledger::Source,
+    sets::{SetNote, problem_topic},
 };
 
 pub fn report(plane: &Plane) -> pb::StatusResponse {
@@ -108,24 +107,13 @@ fn set_status(
     problems: &mut Vec<String>,
 ) -> pb::Source {
     let (key, source) = (&set.key, Source::Set(set.key.clone()));
-    let findings = plane
-        .watchers
-        .load()
-        .as_ref()
-        .and_then(|watchers| watchers.findings(key))
-        .unwrap_or_default();
+    let findings = plane.findings(key);
     let note = SetNote::stored(&view.notes, key);
     let on_hold = note.as_ref().is_some_and(|note| note.hold.is_some());
 
-    match (&findings.error, &note) {
-        (Some(error), Some(_)) => problems.push(format!(
-            "the set {key:?} cannot be read, so its last members stay banned: {error}"
-        )),
-        (Some(error), None) => {
-            problems.push(format!("the set {key:?} has never been read: {error}"))
-        }
-        (None, None) => problems.push(format!("the set {key:?} has not been read yet")),
-        (None, Some(_)) => {}
+    let error = plane.problems.get(&problem_topic(key));
+    if error.is_none() && note.is_none() {
+        problems.push(format!("the set {key:?} has not been read yet"));
     }
     if on_hold {
         problems.push(format!(
@@ -144,7 +132,7 @@ fn set_status(
         on_hold,
         removals_waiting: findings.missing.len() as u64,
         unreadable: findings.oddities.unreadable as u64,
-        error: findings.error.unwrap_or_default(),
+        error: error.unwrap_or_default(),
         ..copy_status(view, &source, problems)
     }
 }
@@ -168,7 +156,7 @@ fn feed_status(plane: &Plane, view: &View, name: &str, problems: &mut Vec<String
 
 fn copy_status(view: &View, source: &Source, problems: &mut Vec<String>) -> pb::Source {
     let list = view.lists.get(source).cloned().unwrap_or_default();
-    let held_back = held_back(view, source, &list);
+    let held_back = view.config.held_back(source, &list);
     if !held_back.is_empty() {
         let mut shown = held_back.iter().take(5).map(|&target| {
             format!("{target} ({})", view.config.holds_back(source, target).unwrap_or_default())
@@ -186,28 +174,6 @@ fn copy_status(view: &View, source: &Source, problems: &mut Vec<String>) -> pb::
         held_back: held_back.len() as u64,
         ..pb::Source::default()
     }
-}
-
-/// Found without a walk over the IPv4 entries, since a very wide one must contain the start of a /8.
-fn held_back(view: &View, source: &Source, list: &List) -> Vec<Target> {
-    let v4 = (0..256).map(|block| Target::V4(block << 24, block << 24));
-    let special = SPECIAL.into_iter().filter(|_| matches!(source, Source::Feed(_)));
-    let v6_entries = list.entries.iter_from(Target::V6(0, 0)).map(|(target, _)| target);
-    let proxies =
-        view.config.services.values().flat_map(|service| service.trusted_proxies.iter().copied());
-    let touching = v4
-        .chain(special)
-        .chain(proxies)
-        .flat_map(|probe| list.entries.overlapping(probe, Target::MIN))
-        .map(|(target, _)| target);
-    let suspects = touching.chain(v6_entries.filter(|target| target.is_very_wide()));
-    suspects
-        .filter(|&target| {
-            list.live(target, 0).is_some() && view.config.holds_back(source, target).is_some()
-        })
-        .sorted()
-        .dedup()
-        .collect()
 }
 
 fn sidecar_status(view: &View, name: String, member: Member) -> pb::Sidecar {

@@ -1,7 +1,9 @@
 //! The config file: its shape, and errors that give the line, the column and the cause.
 
+mod hazards;
 pub mod reload;
 mod tables;
+mod validate;
 
 use std::{
     collections::BTreeMap,
@@ -9,16 +11,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use redis::IntoConnectionInfo;
 use serde::Deserialize;
-use sidegate_shared::{
-    policy::{Invalid, NAME_RULE, Service, is_name},
-    target::Target,
-};
+use sidegate_shared::policy::Service;
 use toml::de::{DeTable, DeValue};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) use self::tables::*;
+use self::validate::{REDIS_URL_RULE, is_redis_url};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -54,22 +53,25 @@ impl ConfigSource {
     fn read(&self) -> Result<String> {
         let Some(file) = &self.file else { return Ok(String::new()) };
         std::fs::read_to_string(file)
-            .with_context(|| format!("cannot read {} as UTF-8 text", file.display()))
+            .with_context(|| format!("cannot read the config {}", file.display()))
     }
 
     fn parse(&self, text: &str) -> Result<Config> {
         let text = text.trim_start_matches('\u{feff}');
         let name = self.file.as_deref().unwrap_or(Path::new("config")).display();
         let fault = |offset: Option<usize>, cause: &str| {
-            let cause = without_passwords(cause);
             let Some(before) = offset.and_then(|offset| text.get(..offset)) else {
                 return anyhow!("{name}: {cause}");
             };
             let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
             anyhow!("{name}:{}:{column}: {cause}", before.matches('\n').count() + 1)
         };
-        let toml_fault =
-            |error: toml::de::Error| fault(error.span().map(|span| span.start), error.message());
+        let toml_fault = |error: toml::de::Error| {
+            fault(
+                error.span().map(|span| span.start),
+                &in_plain_words(&without_passwords(error.message())),
+            )
+        };
 
         let mut config: Config = toml::from_str(text).map_err(toml_fault)?;
         let document: toml::Table = toml::from_str(text).map_err(toml_fault)?;
@@ -100,133 +102,13 @@ impl ConfigSource {
     }
 }
 
-const REDIS_URL_RULE: &str =
-    "write a Redis URL, as in redis://127.0.0.1:6379 or rediss://user:password@host:6380/0";
-
-fn is_redis_url(url: &str) -> bool {
-    url.into_connection_info().is_ok()
-}
-
 impl Config {
-    pub(crate) fn trusted_proxy_in(&self, target: Target) -> Option<Target> {
-        self.services
-            .values()
-            .flat_map(|service| &service.trusted_proxies)
-            .copied()
-            .find(|proxy| proxy.overlaps(target))
-    }
-
     pub(crate) fn set(&self, key: &str) -> Option<&SetConfig> {
         self.blacklist.redis_sets.iter().find(|set| set.key == key)
     }
 
     pub(crate) fn feed(&self, name: &str) -> Option<&FeedConfig> {
         self.blacklist.feeds.iter().find(|feed| feed.name == name)
-    }
-
-    fn validate(&self) -> Result<(), Invalid> {
-        // An editor that truncates the file before it writes must not unconfigure the fleet.
-        Invalid::unless(
-            !self.services.is_empty(),
-            &[],
-            "there is no service: add [services.NAME] with its upstreams",
-        )?;
-        for (name, service) in &self.services {
-            Invalid::unless(is_name(name), &[&"services", name], NAME_RULE)?;
-            let gated = service.sessions.as_ref().is_some_and(|sessions| sessions.key.is_some());
-            let cause = "sessions need Redis, because that is where apps write them: add [redis] with its url";
-            Invalid::unless(
-                !gated || self.redis.is_some(),
-                &[&"services", name, &"sessions", &"key"],
-                cause,
-            )?;
-            service.validate().map_err(|mut invalid| {
-                invalid.place.splice(..0, ["services".to_owned(), name.clone()]);
-                invalid
-            })?;
-        }
-        if let Some(redis) = &self.redis {
-            Invalid::unless(is_redis_url(&redis.url), &[&"redis", &"url"], REDIS_URL_RULE)?;
-            for (key, urls) in [("seeds", &redis.seeds), ("sentinels", &redis.sentinels)] {
-                Invalid::unless(
-                    urls.iter().all(|url| is_redis_url(url)),
-                    &[&"redis", &key],
-                    REDIS_URL_RULE,
-                )?;
-            }
-            let plain = !redis.prefix.is_empty() && !redis.prefix.contains(['{', '}']);
-            Invalid::unless(
-                plain,
-                &[&"redis", &"prefix"],
-                "the prefix cannot be empty or hold braces",
-            )?;
-            let paired = redis.cert_file.is_some() == redis.key_file.is_some();
-            Invalid::unless(paired, &[&"redis"], "cert_file and key_file go together")?;
-            let encrypted = redis.url.starts_with("rediss://")
-                || redis.ca_file.as_ref().or(redis.cert_file.as_ref()).is_none();
-            Invalid::unless(
-                encrypted,
-                &[&"redis", &"url"],
-                "certificates are used only with a rediss:// URL",
-            )?;
-        }
-        for (index, set) in self.blacklist.redis_sets.iter().enumerate() {
-            let place: [&dyn ToString; 4] = [&"blacklist", &"redis_sets", &index, &"key"];
-            Invalid::unless(
-                self.redis.is_some(),
-                &place,
-                "a watched set needs Redis: add [redis] with its url",
-            )?;
-            let unique =
-                self.blacklist.redis_sets[..index].iter().all(|other| other.key != set.key);
-            Invalid::unless(unique, &place, "this set is already watched")?;
-            Invalid::unless(!set.key.is_empty(), &place, "the key is empty")?;
-        }
-        for (index, feed) in self.blacklist.feeds.iter().enumerate() {
-            let check = |fine, key: &str, cause| {
-                Invalid::unless(fine, &[&"blacklist", &"feeds", &index, &key], cause)
-            };
-            check(is_name(&feed.name), "name", NAME_RULE)?;
-            check(
-                self.blacklist.feeds[..index].iter().all(|other| other.name != feed.name),
-                "name",
-                "an earlier feed has the same name",
-            )?;
-            let fetchable = reqwest::Url::parse(&feed.url)
-                .is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
-            check(
-                fetchable || (feed.path().is_some() && !feed.url.is_empty()),
-                "url",
-                "write an http:// or https:// URL, or a file's path",
-            )?;
-        }
-        let sample = self.stats.sample_percent;
-        Invalid::unless(
-            (0.01..=100.0).contains(&sample),
-            &[&"stats", &"sample_percent"],
-            "it must be from 0.01 to 100",
-        )?;
-        let sessions = self
-            .services
-            .values()
-            .filter_map(|service| Some(service.sessions.as_ref()?.key_parts()?.0));
-        let private: Vec<_> =
-            sessions.chain(self.redis.as_ref().map(|redis| redis.prefix.as_str())).collect();
-        for (index, prefix) in self.stats.key_prefixes.iter().enumerate() {
-            let apart = !prefix.is_empty()
-                && !private
-                    .iter()
-                    .any(|other| other.starts_with(prefix) || prefix.starts_with(other));
-            Invalid::unless(
-                apart,
-                &[&"stats", &"key_prefixes", &index],
-                "this prefix would let a cache token read sessions or Sidegate's own keys",
-            )?;
-        }
-        for (index, token) in self.tokens.iter().enumerate() {
-            Invalid::unless(is_name(&token.name), &[&"tokens", &index, &"name"], NAME_RULE)?;
-        }
-        Ok(())
     }
 
     /// Makes the control plane's own files relative to the config's folder.
@@ -270,6 +152,24 @@ fn without_passwords(message: &str) -> String {
     }
 }
 
+/// Says how to mend the commonest slips, which serde describes in its own terms.
+fn in_plain_words(message: &str) -> String {
+    let advice = match message
+        .strip_prefix("invalid type: ")
+        .and_then(|rest| rest.rsplit_once(", expected "))
+    {
+        Some(("map", "a sequence")) => {
+            "there can be several of these, so write the table's name in [[double brackets]]"
+        }
+        Some((_, "a sequence")) => "write a list, in [square brackets]",
+        Some((_, "a string")) => {
+            r#"write it in quotes, with any unit that it needs, as in "30s" or "20/s""#
+        }
+        _ => return message.to_owned(),
+    };
+    advice.to_owned()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -285,6 +185,13 @@ mod tests {
         let limit = "[[services.shop.limits]]\nname = \"a\"\n";
         for (rest, expected) in [
             (format!("{limit}rate = \"10/x\""), "config:5:8: rate \"10/x\": the unit must be"),
+            ("[services.shop.limits]".to_owned(), "config:3:1: there can be several of these"),
+            ("trusted_proxies = \"::1\"".to_owned(), "config:3:19: write a list"),
+            (format!("{limit}rate = 20"), "config:5:8: write it in quotes"),
+            (
+                "[redis]\nurl = \"host:1\"".to_owned(),
+                "config:4:7: write a Redis URL, as in redis://127.0.0.1:6379 or",
+            ),
             ("balanse = \"ip_hash\"".to_owned(), "config:3:1: unknown field `balanse`"),
             ("timeouts = { read = \"30\" }".to_owned(), "config:3:21: duration \"30\""),
             (

@@ -15,7 +15,7 @@ use crate::{
     Plane,
     feeds::Feeds,
     ledger::{List, Source, Topic},
-    redis::{lease, link::Link},
+    redis::{lease, link::Link, nodes},
     sessions::Keepers,
     sets::Watchers,
     stats::cache,
@@ -38,7 +38,7 @@ pub async fn run(plane: Arc<Plane>, stop: CancellationToken) {
         match &link {
             Some(link) => {
                 tasks.spawn(lease::keep(plane.clone(), link.clone()));
-                tasks.spawn(lease::announce(plane.clone(), link.clone()));
+                tasks.spawn(nodes::announce(plane.clone(), link.clone()));
                 tasks.spawn(cache::keep_written(plane.clone(), link.clone()));
             }
             None => plane.engine.set_role(Role::Leader(None)),
@@ -113,7 +113,7 @@ impl Rounds<'_> {
     async fn step_down(&self) {
         self.plane.watchers.store(None);
         self.plane.feeds.store(None);
-        self.plane.keepers.send_if_modified(|keepers| keepers.take().is_some());
+        self.plane.stop_keepers();
         self.plane.problems.forget("activation");
         if self.plane.engine.view().version.is_some() {
             tracing::info!("no longer active");
@@ -135,15 +135,16 @@ impl Rounds<'_> {
         }
         let fit = plane.keepers.borrow().as_ref().is_some_and(|keepers| keepers.fit(&view.config));
         if let Some(link) = self.link.as_ref().filter(|_| !fit) {
+            plane.stop_keepers();
             // Without their tombstones sessions are not served, but bans do not wait for them.
             let started = plane.problems.track(
                 "redis tombstones",
                 "sessions are not served",
                 Keepers::start(plane, link, &view.config).await,
             );
-            plane.keepers.send_if_modified(|keepers| {
-                std::mem::replace(keepers, started.map(Arc::new)).or(keepers.clone()).is_some()
-            });
+            if let Some(started) = started {
+                plane.keepers.send_replace(Some(Arc::new(started)));
+            }
         }
         let reported = plane.roster.newest_reported();
         match &view.version {

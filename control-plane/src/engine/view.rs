@@ -66,34 +66,6 @@ impl Config {
         };
         Some(if dry_run { Layer::DryRun } else { Layer::Ban })
     }
-
-    /// Why a ban of this target takes `--force`.
-    pub(crate) fn hazard(&self, target: Target) -> Option<String> {
-        if target.is_very_wide() {
-            return Some("it is wider than an IPv4 /8 or an IPv6 /19".to_owned());
-        }
-        self.trusted_proxy_in(target).map(|proxy| format!("it covers the trusted proxy {proxy}"))
-    }
-
-    /// Why imports and feeds leave a target out: popular lists hold networks that would cut off the operator's own load balancer.
-    pub(crate) fn privacy(&self, target: Target) -> Option<&'static str> {
-        let special = target.is_special().then_some("it covers a private or reserved network");
-        special.or(self.trusted_proxy_in(target).map(|_| "it covers a trusted proxy"))
-    }
-
-    /// Nobody is there to force the entries of a set or a feed, so the hazardous ones are not enforced.
-    pub(crate) fn holds_back(&self, source: &Source, target: Target) -> Option<String> {
-        match source {
-            Source::Set(_) => self.hazard(target),
-            Source::Feed(name) if self.feed(name)?.include_private => {
-                target.is_very_wide().then(|| self.hazard(target))?
-            }
-            Source::Feed(_) => {
-                self.privacy(target).map(str::to_owned).or_else(|| self.hazard(target))
-            }
-            _ => None,
-        }
-    }
 }
 
 impl View {

@@ -80,7 +80,10 @@ async fn serve(
         }
     };
     let service = choose_service(&view, hello)?;
-    let seat = plane.roster.seat(hello, &service)?;
+    let seat = plane
+        .roster
+        .seat(hello, &service)
+        .inspect_err(|_| plane.metrics.bound_reached("sidecars"))?;
     plane.chores.notify_one();
     if let Some(held) = &hello.version {
         if view.notes.get(Topic::Accepted, &held.store).is_none() {

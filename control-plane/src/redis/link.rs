@@ -6,17 +6,17 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
-use futures_util::future::select_ok;
+use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
 use redis::{
-    AsyncConnectionConfig, Client, ClientTlsConfig, Cmd, ConnectionAddr, ConnectionInfo,
+    AsyncConnectionConfig, Client, ClientTlsConfig, Cmd, ConnectionAddr, ConnectionInfo, ErrorKind,
     FromRedisValue, IntoConnectionInfo, RedisError, RedisResult, TlsCertificates, Value,
     aio::MultiplexedConnection, cluster::ClusterClient, cluster_async::ClusterConnection,
     io::tcp::TcpSettings,
 };
 use sidegate_proto::connect::Secret;
 
+use super::sentinel;
 use crate::config::RedisConfig;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -188,33 +188,18 @@ impl Link {
         })
     }
 
-    /// The server of the URL, or the one that the first Sentinel to answer names.
+    /// The server of the URL, or the one that the Sentinels name.
     async fn primary(&self) -> Result<ConnectionInfo> {
         let info = self.settings()?;
-        let (ConnectionAddr::Tcp(name, _) | ConnectionAddr::TcpTls { host: name, .. }) =
-            info.addr()
-        else {
-            return Ok(info);
-        };
         if self.config.sentinels.is_empty() {
             return Ok(info);
         }
-        let ask = async |url: &String| -> Result<(String, u16)> {
-            let client = self.client(url.as_str().into_connection_info()?)?;
-            let mut sentinel =
-                client.get_multiplexed_async_connection_with_config(&timeouts()).await?;
-            let answer: Option<_> = redis::cmd("SENTINEL")
-                .arg("get-master-addr-by-name")
-                .arg(name)
-                .query_async(&mut sentinel)
-                .await?;
-            answer.with_context(|| {
-                format!("Sentinel knows no primary named {name:?}, which is the host in redis.url")
-            })
+        let current = match &*self.current.lock() {
+            Some(Connection::Single(_, address)) => Some(address.to_string()),
+            _ => None,
         };
-        let questions: Vec<_> =
-            self.config.sentinels.iter().map(|url| Box::pin(ask(url))).collect();
-        let ((host, port), _) = select_ok(questions).await?;
+        let (host, port) =
+            sentinel::elect(self, &self.config.sentinels, host_of(&info), current).await?;
         Ok(moved_to(&info, host, port))
     }
 
@@ -268,20 +253,36 @@ impl Link {
         let slots: Vec<Vec<Value>> = self.query(redis::cmd("CLUSTER").arg("SLOTS")).await?;
         let primary = |range: Vec<Value>| {
             let mut node = range.into_iter().nth(2)?.into_sequence().ok()?.into_iter();
-            Some((
-                redis::from_redis_value(node.next()?).ok()?,
-                redis::from_redis_value(node.next()?).ok()?,
-            ))
+            // A node that does not know its own address is on the host that was asked.
+            let host: Option<String> = redis::from_redis_value(node.next()?).ok()?;
+            let host =
+                host.filter(|host| !host.is_empty()).unwrap_or_else(|| host_of(&info).to_owned());
+            Some((host, redis::from_redis_value(node.next()?).ok()?))
         };
         let nodes: std::collections::BTreeSet<(String, u16)> =
             slots.into_iter().filter_map(primary).collect();
+        ensure!(!nodes.is_empty(), "{} names no primary", self.describe());
         Ok(nodes.into_iter().map(|(host, port)| moved_to(&info, host, port)).collect())
     }
+}
+
+/// Managed clusters want every key that a script touches to be named here.
+pub fn script(body: &str, keys: &[&str]) -> Cmd {
+    let mut command = redis::cmd("EVAL");
+    command.arg(body).arg(keys.len()).arg(keys);
+    command
 }
 
 /// Makes a Redis pattern match this text and nothing else.
 pub fn glob_escaped(text: &str) -> String {
     text.chars().flat_map(|c| "*?[]\\".contains(c).then_some('\\').into_iter().chain([c])).collect()
+}
+
+fn host_of(info: &ConnectionInfo) -> &str {
+    match info.addr() {
+        ConnectionAddr::Tcp(host, _) | ConnectionAddr::TcpTls { host, .. } => host,
+        _ => "",
+    }
 }
 
 fn moved_to(info: &ConnectionInfo, host: String, port: u16) -> ConnectionInfo {
@@ -297,15 +298,23 @@ fn code<T>(outcome: &Result<T>) -> Option<&str> {
     outcome.as_ref().err()?.downcast_ref::<RedisError>()?.code()
 }
 
-/// Redis's own words where there are some.
-fn plain(error: &RedisError) -> String {
-    match (error.code(), error.detail()) {
-        _ if error.kind() == redis::ErrorKind::AuthenticationFailed => {
-            "the user or the password is wrong".to_owned()
+/// Redis's own words where there are some, and what to check.
+pub(super) fn plain(error: &RedisError) -> String {
+    const CREDENTIALS: &str = "give them in the Redis URL, or the password in redis.password_file";
+    match (error.kind(), error.code(), error.detail()) {
+        (ErrorKind::AuthenticationFailed, ..) => {
+            format!("the user or the password is wrong; {CREDENTIALS}")
         }
-        (Some(code), Some(detail)) => {
+        (_, Some("NOAUTH"), _) => format!("it wants a password and perhaps a user; {CREDENTIALS}"),
+        (_, Some(code), Some(detail)) => {
             format!("{code} {}", detail.split(" script: ").next().unwrap_or(detail))
         }
+        (ErrorKind::Parse, ..) => {
+            "what answers there is not Redis; check the URL's port".to_owned()
+        }
+        (ErrorKind::Io, ..) => format!(
+            "{error}; check that it runs, and that its URL has the right address and scheme (redis:// or rediss://)"
+        ),
         _ => error.to_string(),
     }
 }

@@ -2,4 +2,6 @@
 
 pub mod lease;
 pub mod link;
+pub mod nodes;
 pub mod pushes;
+mod sentinel;

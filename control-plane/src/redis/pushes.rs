@@ -64,8 +64,11 @@ impl Bell {
         self.reliable_since_ms.load(Relaxed)
     }
 
-    pub fn take_keys(&self) -> HashSet<Vec<u8>> {
-        std::mem::take(&mut self.keys.lock())
+    /// Also says whether some were left out.
+    pub fn take_keys(&self) -> (HashSet<Vec<u8>>, bool) {
+        let keys = std::mem::take(&mut *self.keys.lock());
+        let full = keys.len() >= Self::MAX_KEYS;
+        (keys, full)
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 use sidegate_shared::{policy::Sessions, time::millis};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::redis::link::Link;
+use crate::redis::link::{Link, script};
 
 const MAX_USER_BYTES: usize = 256;
 const MAX_PERMISSIONS_BYTES: usize = 64 << 10;
@@ -42,12 +42,6 @@ end
 if tonumber(ARGV[2]) >= 0 then redis.call('PEXPIRE', KEYS[1], ARGV[2]) else redis.call('PERSIST', KEYS[1]) end
 ";
 
-fn script(body: &str, key: &str) -> redis::Cmd {
-    let mut command = redis::cmd("EVAL");
-    command.arg(body).arg(1).arg(key);
-    command
-}
-
 /// An entry that counts as logged in.
 #[derive(Debug, PartialEq)]
 pub struct Entry {
@@ -62,7 +56,7 @@ pub async fn read(
     key: &str,
     extend: bool,
 ) -> Result<Option<Entry>> {
-    let mut read = script(READ, key);
+    let mut read = script(READ, &[key]);
     let [user_field, permissions_field] = [&settings.user_field, &settings.permissions_field]
         .map(|field| field.as_deref().unwrap_or_default());
     read.arg(user_field)
@@ -145,16 +139,15 @@ fn user_name(value: Value) -> Option<String> {
 
 /// A key's type, TTL in milliseconds, and its value or its fields and values.
 pub async fn read_whole(link: &Link, key: &str) -> Result<(String, i64, Vec<Vec<u8>>)> {
-    link.query(&script(READ_WHOLE, key)).await
+    link.query(&script(READ_WHOLE, &[key])).await
 }
 
-/// Returns whether there was anything to copy.
-pub async fn copy(link: &Link, from: &str, to: &str) -> Result<bool> {
+pub async fn copy(link: &Link, from: &str, to: &str) -> Result<()> {
     let (kind, ttl, values) = read_whole(link, from).await?;
     if !values.is_empty() {
-        link.query::<()>(script(WRITE, to).arg(kind).arg(ttl).arg(&values)).await?;
+        link.query::<()>(script(WRITE, &[to]).arg(kind).arg(ttl).arg(&values)).await?;
     }
-    Ok(!values.is_empty())
+    Ok(())
 }
 
 #[cfg(test)]

@@ -3,11 +3,16 @@
 pub mod api;
 pub mod entry;
 mod moves;
+pub mod operator;
 pub mod stream;
 mod table;
+pub mod tombstones;
 mod watch;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use anyhow::Result;
 use sidegate_shared::{policy::Sessions, sessions::IdHash};
@@ -38,6 +43,8 @@ pub struct Keeper {
     /// Ids to read again, and whether their use extends their life.
     queue: parking_lot::Mutex<std::collections::HashMap<String, bool>>,
     queued: Notify,
+    /// Redis lacks some of the tombstones in the table.
+    owes_tombstones: AtomicBool,
     /// The ids that lately took over from others without a pointer, so that a logout which was under way still reaches them.
     heirs: parking_lot::Mutex<lru::LruCache<IdHash, String>>,
     /// Held while an id is moved or killed.
@@ -107,6 +114,7 @@ impl Keepers {
                 bell,
                 queue: Default::default(),
                 queued: Notify::new(),
+                owes_tombstones: AtomicBool::new(false),
                 heirs: parking_lot::Mutex::new(lru::LruCache::sparse(
                     std::num::NonZeroUsize::MIN.saturating_add(10_000),
                 )),
@@ -114,12 +122,14 @@ impl Keepers {
                 reading: Stripes::new(),
             });
             link.discover_cluster().await;
-            keeper.load_tombstones().await?;
+            let remembered = plane.tombstones.lock().get(service).cloned().unwrap_or_default();
+            keeper.load_tombstones(&remembered).await?;
             tasks.spawn(keeper.pushes.clone().listen(link.clone()));
             tasks.spawn(keeper.clone().keep_current(plane.clone()));
-            tasks.spawn(keeper.clone().scan_at_start(plane.clone()));
+            tasks.spawn(keeper.clone().keep_whole(plane.clone()));
             by_service.insert(service.clone(), keeper);
         }
+        plane.tombstones.lock().clear();
         Ok(Self { by_service, _tasks: tasks })
     }
 
@@ -129,6 +139,18 @@ impl Keepers {
 }
 
 impl Plane {
+    /// Stops the keepers, and remembers their tombstones for the next ones.
+    pub fn stop_keepers(&self) {
+        let mut stopped = None;
+        self.keepers.send_if_modified(|keepers| {
+            stopped = keepers.take();
+            stopped.is_some()
+        });
+        for keeper in stopped.iter().flat_map(|keepers| keepers.all()) {
+            self.tombstones.lock().insert(keeper.service.clone(), keeper.table.tombstones());
+        }
+    }
+
     fn keeper(&self, service: &str) -> Result<Arc<Keeper>, Status> {
         self.engine.active()?;
         let keepers = self.keepers.borrow().clone();

@@ -9,15 +9,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sidegate_proto::{self as pb, Occasion};
-use sidegate_shared::{
-    sessions::{IdHash, Session},
-    time::{millis, now_ms},
-};
+use sidegate_shared::sessions::{IdHash, Session};
 
-use super::{Keeper, entry};
+use super::{Keeper, entry, tombstones::Tombstone};
 
 /// How long an old id leads to the new one: at most, and once the client has used the new one.
-const POINTER_MS: u64 = 10 * 60 * 1000;
+pub(super) const POINTER_MS: u64 = 10 * 60 * 1000;
 const POINTER_GRACE_MS: u64 = 10_000;
 const MAX_CHAIN: usize = 32;
 const POINTER_FORMAT: u32 = 1;
@@ -41,59 +38,8 @@ pub struct Resolved {
 }
 
 impl Keeper {
-    fn tombstones_key(&self) -> String {
-        self.link.own_key(&format!("dead:v1:{}", self.service))
-    }
-
     fn pointer_key(&self, hash: IdHash) -> String {
         self.link.own_key(&format!("moved:{}:{hash}", self.service))
-    }
-
-    pub(super) async fn load_tombstones(&self) -> Result<()> {
-        let mut cursor = 0;
-        loop {
-            let members: Vec<(String, f64)>;
-            (cursor, members) = self
-                .link
-                .query::<(u64, _)>(
-                    redis::cmd("ZSCAN")
-                        .arg(self.tombstones_key())
-                        .arg(cursor)
-                        .arg("COUNT")
-                        .arg(4000),
-                )
-                .await?;
-            for (member, until_ms) in members {
-                if let Some((hash, state)) = member
-                    .split_once(':')
-                    .and_then(|(hash, state)| Some((IdHash::from_hex(hash)?, state)))
-                {
-                    self.table.bury(
-                        hash,
-                        if state == "moved" { Session::Moved } else { Session::Dead },
-                        until_ms as u64,
-                    );
-                }
-            }
-            if cursor == 0 {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Stores a tombstone, publishes it, and deletes the entry.
-    async fn bury(&self, id: &str, session: Session) -> Result<()> {
-        let (hash, now, key) = (IdHash::of(id), now_ms(), self.tombstones_key());
-        let (until_ms, state) = (
-            now + millis(self.settings.dead_for.0).max(POINTER_MS),
-            if session == Session::Moved { "moved" } else { "dead" },
-        );
-        self.link
-            .query::<()>(redis::cmd("ZADD").arg(&key).arg(until_ms).arg(format!("{hash}:{state}")))
-            .await?;
-        self.table.bury(hash, session, until_ms);
-        self.link.query::<()>(redis::cmd("DEL").arg(self.key(id))).await?;
-        self.link.query(redis::cmd("ZREMRANGEBYSCORE").arg(&key).arg(0).arg(now)).await
     }
 
     async fn pointer(&self, hash: IdHash) -> Result<Option<StoredPointer>> {
@@ -113,7 +59,9 @@ impl Keeper {
             self.pointer(hash).await?
         };
         match (&pointer, self.table.get(hash)) {
-            (None, Some(Session::Moved)) => self.table.bury(hash, Session::Dead, 0),
+            (None, Some(Session::Moved)) => {
+                _ = self.table.bury(Tombstone { hash, moved: false, until_ms: 0 })
+            }
             (None, _) => {}
             (Some(_), Some(Session::Moved)) => {
                 self.link.query(redis::cmd("DEL").arg(self.key(id))).await?

@@ -9,7 +9,7 @@ use sidegate_shared::{
 };
 use tokio::sync::watch;
 
-use super::entry::Entry;
+use super::{entry::Entry, tombstones::Tombstone};
 
 /// Past these, sessions are looked up for each request, and the oldest tombstones end early.
 pub const MAX_LIVE: usize = 5_000_000;
@@ -100,16 +100,39 @@ impl Table {
         session
     }
 
-    /// Marks an id as moved or dead until a time.
-    pub fn bury(&self, hash: IdHash, session: Session, until_ms: u64) {
-        let state = &mut *self.state.lock();
+    /// Returns whether that is news.
+    pub fn bury(&self, tombstone: Tombstone) -> bool {
+        let (state, Tombstone { hash, until_ms, moved }) = (&mut *self.state.lock(), tombstone);
         state.untrack(hash);
         match state.map.get(hash) {
-            Some(Session::Dead) => return,
+            Some(Session::Dead) => return false,
+            Some(Session::Moved) if moved => return false,
             Some(Session::Moved) => {}
             _ => drop(state.tombstones.insert((until_ms, hash))),
         }
-        self.change(state, hash, Some(session));
+        self.change(state, hash, Some(tombstone.session()));
+        true
+    }
+
+    pub fn tombstones(&self) -> Vec<Tombstone> {
+        let state = self.state.lock();
+        let tombstone = |&(until_ms, hash)| Tombstone {
+            hash,
+            until_ms,
+            moved: state.map.get(hash) == Some(&Session::Moved),
+        };
+        state.tombstones.iter().map(tombstone).collect()
+    }
+
+    /// The live ids that were last read at or before a time.
+    pub fn read_before(&self, time_ms: u64) -> Vec<String> {
+        let state = self.state.lock();
+        state
+            .live
+            .values()
+            .filter(|tracked| tracked.read_ms <= time_ms)
+            .map(|tracked| tracked.id.to_string())
+            .collect()
     }
 
     pub fn set_moved_from(&self, hash: IdHash, from: Option<IdHash>) {

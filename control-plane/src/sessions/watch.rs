@@ -1,7 +1,7 @@
 //! Keeps the table in step with Redis: one scan at the start, then pushes, reports of use, and expiry.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -44,15 +44,27 @@ impl Keeper {
             .await
     }
 
+    /// What was read up to this time may have changed unseen. Keyspace notifications say nothing of a flush.
+    pub(super) fn trusted_since_ms(&self) -> u64 {
+        if self.pushes.mode() == Mode::Tracking { self.bell.reliable_since_ms() } else { now_ms() }
+    }
+
+    pub(super) async fn reread(&self, read_before_ms: u64) -> Result<()> {
+        self.read_all(
+            self.table.read_before(read_before_ms).into_iter().map(|id| (id, false)).collect(),
+        )
+        .await
+    }
+
     /// Takes a sidecar's report of the sessions that it let through.
     pub(super) fn used(self: &Arc<Self>, plane: &Plane, hashes: &[u8]) {
-        let (now, pushed) = (now_ms(), self.pushes.mode() != Mode::Polling);
-        let trusted_since = self.bell.reliable_since_ms().max(now - REREAD_MS);
+        let now = now_ms();
+        let trusted_since = self.trusted_since_ms().max(now - REREAD_MS);
         // The TTL is raised once a sixtieth of it has run, and not for every use.
         let idle = self.settings.idle_timeout.map_or(0, |timeout| millis(timeout.0));
         let needs_work = |tracked: &Tracked| {
             let ageing = tracked.expires_ms.is_some_and(|at| at < now + idle - idle / 60);
-            !pushed || ageing || tracked.read_ms <= trusted_since || tracked.moved_from.is_some()
+            ageing || tracked.read_ms <= trusted_since || tracked.moved_from.is_some()
         };
         for (hash, tracked) in self
             .table
@@ -84,7 +96,11 @@ impl Keeper {
                 () = self.queued.notified() => {}
             }
             let mut ids = std::mem::take(&mut *self.queue.lock());
-            let ((expired, overfull), pushed) = (self.table.expire(), self.bell.take_keys());
+            let ((expired, overfull), (pushed, overflowed)) =
+                (self.table.expire(), self.bell.take_keys());
+            if overflowed {
+                plane.metrics.bound_reached("session_pushes");
+            }
             for id in expired
                 .into_iter()
                 .chain(pushed.iter().filter_map(|key| self.id_in(key)).map(str::to_owned))
@@ -111,7 +127,8 @@ impl Keeper {
         }
     }
 
-    pub(super) async fn scan_at_start(self: Arc<Self>, plane: Arc<Plane>) {
+    /// Scans once, and then makes good whatever pushes may have missed and whatever Redis lacks.
+    pub(super) async fn keep_whole(self: Arc<Self>, plane: Arc<Plane>) {
         let (topic, summary) = (
             format!("redis session scan of {}", self.service),
             format!("cannot scan the sessions of service {}", self.service),
@@ -120,6 +137,23 @@ impl Keeper {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
         self.table.set_complete();
+        let unstored = format!("cannot store the dead session ids of service {}", self.service);
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            if self.bell.doubtful.swap(false, Relaxed)
+                && plane
+                    .problems
+                    .track(&topic, &summary, self.reread(self.bell.reliable_since_ms()).await)
+                    .is_none()
+            {
+                self.bell.doubtful.store(true, Relaxed);
+            }
+            plane.problems.track(
+                &format!("{topic}, dead ids"),
+                &unstored,
+                self.store_owed_tombstones().await,
+            );
+        }
     }
 
     /// Reads every session that is not known yet. A paced scan rests for as long as it works.

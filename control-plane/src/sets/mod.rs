@@ -8,7 +8,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use sidegate_shared::{table::Table, target::Target, time::now_ms};
+use sidegate_shared::{problems::Problems, table::Table, target::Target, time::now_ms};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
@@ -55,7 +55,6 @@ impl SetNote {
 /// What a watcher has found, for `status` and `why`.
 #[derive(Clone, Default)]
 pub struct Findings {
-    pub error: Option<String>,
     pub missing: Arc<Table<Absence>>,
     pub oddities: Arc<Oddities>,
     tag_is_text: bool,
@@ -103,6 +102,7 @@ pub struct Watchers {
     pub configs: Vec<SetConfig>,
     pub pushes: Arc<Pushes>,
     pub by_key: HashMap<String, Handle>,
+    problems: Arc<Problems>,
     _tasks: JoinSet<()>,
 }
 
@@ -132,10 +132,26 @@ impl Watchers {
             by_key.insert(set.key.clone(), Handle { findings: watcher.findings.clone(), releases });
             tasks.spawn(watcher.run(orders));
         }
-        Self { configs, pushes, by_key, _tasks: tasks }
+        Self { configs, pushes, by_key, problems: plane.problems.clone(), _tasks: tasks }
     }
+}
 
-    pub fn findings(&self, key: &str) -> Option<Findings> {
-        Some(self.by_key.get(key)?.findings.lock().clone())
+/// A watcher that stops takes its problems with it.
+impl Drop for Watchers {
+    fn drop(&mut self) {
+        self.problems.forget(&problem_topic(""));
+    }
+}
+
+pub fn problem_topic(key: &str) -> String {
+    format!("watched set {key}")
+}
+
+impl Plane {
+    /// Empty unless the set is being watched here.
+    pub fn findings(&self, key: &str) -> Findings {
+        let watchers = self.watchers.load();
+        let handle = watchers.as_ref().and_then(|watchers| watchers.by_key.get(key));
+        handle.map(|handle| handle.findings.lock().clone()).unwrap_or_default()
     }
 }

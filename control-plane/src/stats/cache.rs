@@ -6,14 +6,15 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::{Timestamp, ToSpan};
 use parking_lot::Mutex;
-use sidegate_proto::{self as pb, cache_server::Cache};
+use redis::{FromRedisValue, ToRedisArgs};
+use sidegate_proto as pb;
 use sidegate_shared::policy::{NAME_RULE, is_name};
-use tonic::{Request, Response, Status};
+use tonic::Status;
 
-use crate::{Plane, auth::Need, redis::link::Link, sessions::entry::read_whole};
+use crate::{Plane, admin::unavailable, redis::link::Link};
 
 const MAX_SCENES: usize = 1000;
 const MAX_COUNT: u64 = 1 << 40;
@@ -31,18 +32,14 @@ fn key(scene: &str, what: &str) -> String {
     format!("stat:{{{scene}}}:{what}")
 }
 
-fn link(plane: &Plane) -> Result<Arc<Link>, Status> {
+pub(super) fn link(plane: &Plane) -> Result<Arc<Link>, Status> {
     plane.link.load_full().ok_or_else(|| {
         Status::failed_precondition("cache statistics are kept in Redis: add [redis] to the config")
     })
 }
 
-fn unavailable(error: anyhow::Error) -> Status {
-    Status::unavailable(format!("{error:#}"))
-}
-
 impl Scenes {
-    fn admit(&self, plane: &Plane, scene: &str) -> Result<(), Status> {
+    pub(super) fn admit(&self, plane: &Plane, scene: &str) -> Result<(), Status> {
         if !is_name(scene) {
             return Err(Status::invalid_argument(format!(
                 "scene {:?}: {NAME_RULE}",
@@ -81,29 +78,41 @@ impl Scenes {
         Ok(())
     }
 
-    /// What fails is kept for the next time.
+    /// What fails is kept for the next time. A key that cannot be written holds up no other.
     pub async fn write(&self, link: &Link) -> Result<()> {
-        let slots = self.unwritten.lock().clone();
+        let (slots, mut outcome) = (self.unwritten.lock().clone(), Ok(()));
         for (slot, count) in slots {
             let (scene, day, what, sample) = &slot;
             link.query::<()>(redis::cmd("SADD").arg(link.own_key("scenes")).arg(scene)).await?;
-            if *sample < 10_000 {
-                link.query::<()>(
-                    redis::cmd("HSET")
-                        .arg(key(scene, "sample"))
-                        .arg(day)
-                        .arg(f64::from(*sample) / 100.0),
-                )
-                .await?;
+            let add = async {
+                if *sample < 10_000 {
+                    let percent = f64::from(*sample) / 100.0;
+                    query::<()>(link, "HSET", key(scene, "sample"), (day, percent)).await?;
+                }
+                query::<()>(link, "HINCRBY", key(scene, what), (day, count)).await
+            };
+            if let Err(error) = add.await {
+                outcome = Err(error);
+                continue;
             }
-            link.query::<()>(redis::cmd("HINCRBY").arg(key(scene, what)).arg(day).arg(count))
-                .await?;
             let mut unwritten = self.unwritten.lock();
             let left = unwritten.remove(&slot).unwrap_or(0).saturating_sub(count);
             unwritten.extend((left > 0).then_some((slot, left)));
         }
-        Ok(())
+        outcome
     }
+}
+
+/// These keys are not under Sidegate's prefix, so an error names them.
+async fn query<T: FromRedisValue>(
+    link: &Link,
+    command: &str,
+    key: String,
+    more: impl ToRedisArgs,
+) -> Result<T> {
+    link.query(redis::cmd(command).arg(&key).arg(more))
+        .await
+        .with_context(|| format!("the key {key}"))
 }
 
 pub async fn keep_written(plane: Arc<Plane>, link: Arc<Link>) {
@@ -135,8 +144,7 @@ pub async fn report(
     };
     let of_scene = async |scene: String| {
         let read = async |what| {
-            link.query::<Vec<Option<f64>>>(redis::cmd("HMGET").arg(key(&scene, what)).arg(&fields))
-                .await
+            query::<Vec<Option<f64>>>(&link, "HMGET", key(&scene, what), &fields).await
         };
         let (hits, misses, samples) = tokio::try_join!(read("hit"), read("miss"), read("sample"))?;
         let rows = itertools::izip!(&days, hits, misses, samples)
@@ -159,61 +167,4 @@ pub async fn report(
         .await
         .map_err(unavailable)?;
     Ok(pb::CacheStatsResponse { days: rows.concat() })
-}
-
-pub struct CacheService(pub Arc<Plane>);
-
-#[tonic::async_trait]
-impl Cache for CacheService {
-    async fn get(
-        &self,
-        request: Request<pb::CacheGetRequest>,
-    ) -> Result<Response<pb::CacheGetResponse>, Status> {
-        let (plane, pb::CacheGetRequest { scene, key }) = (&self.0, request.get_ref());
-        plane.tokens.check(request.metadata(), Need::CountHits)?;
-        plane.scenes.admit(plane, scene)?;
-        let prefixes = &plane.engine.view().config.stats.key_prefixes;
-        if !prefixes.iter().any(|prefix| key.starts_with(prefix)) {
-            return Err(Status::permission_denied(format!(
-                "the key must start with one of stats.key_prefixes, which are {prefixes:?}"
-            )));
-        }
-        let (kind, _, mut values) = read_whole(&*link(plane)?, key).await.map_err(unavailable)?;
-        let mut response = pb::CacheGetResponse { found: kind != "none", ..Default::default() };
-        match kind.as_str() {
-            "none" => {}
-            "string" => response.value = values.pop().unwrap_or_default(),
-            "hash" => {
-                response.fields = values
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .map(|[field, value]| {
-                        (String::from_utf8_lossy(field).into_owned(), value.clone())
-                    })
-                    .collect()
-            }
-            other => {
-                return Err(Status::failed_precondition(format!(
-                    "the key holds a {other}, and only strings and hashes can be read"
-                )));
-            }
-        }
-        plane.scenes.count(plane, scene, response.found.into(), (!response.found).into())?;
-        Ok(Response::new(response))
-    }
-
-    async fn count(
-        &self,
-        request: Request<pb::CacheCountRequest>,
-    ) -> Result<Response<pb::CacheCountResponse>, Status> {
-        let (plane, counts) = (&self.0, &request.get_ref().counts);
-        plane.tokens.check(request.metadata(), Need::CountHits)?;
-        link(plane)?;
-        counts.iter().try_for_each(|count| plane.scenes.admit(plane, &count.scene))?;
-        counts.iter().try_for_each(|count| {
-            plane.scenes.count(plane, &count.scene, count.hits, count.misses)
-        })?;
-        Ok(Response::new(pb::CacheCountResponse {}))
-    }
 }

@@ -1,4 +1,5 @@
 //! What the control plane counts.
 
 pub mod cache;
+pub mod cache_api;
 pub mod traffic;

@@ -9,7 +9,7 @@ use tokio::task::block_in_place;
 use super::Growth;
 use crate::{
     ledger::{Ledger, codec},
-    redis::link::Link,
+    redis::link::{Link, script},
 };
 
 /// Starts each script. KEYS are the journal and the lease; ARGV start with the cursor.
@@ -18,9 +18,16 @@ local position = tonumber(ARGV[1])
 local valid = position == 0 or string.sub(redis.call('LINDEX', KEYS[1], position - 1) or '', 1, 16) == ARGV[2]
 ";
 
+/// A reply stays near a megabyte, so that on a slow link it neither times out nor holds up the lease.
 const READ: &str = r"
 if not valid then position = 0 end
-return {position, redis.call('LLEN', KEYS[1]), redis.call('LRANGE', KEYS[1], position, position + 31)}
+local pieces, bytes = {}, 0
+for index = position, position + 255 do
+  local piece = bytes < 1000000 and redis.call('LINDEX', KEYS[1], index)
+  if not piece then break end
+  pieces[#pieces + 1], bytes = piece, bytes + #piece
+end
+return {position, redis.call('LLEN', KEYS[1]), pieces}
 ";
 
 /// Appends ARGV[4], if the lease is ARGV[3] or that is empty, then drops the pieces before ARGV[5].
@@ -82,12 +89,8 @@ impl Journal {
     }
 
     fn script(&self, body: &str, position: usize, last_header: &[u8]) -> redis::Cmd {
-        let mut command = redis::cmd("EVAL");
-        command
-            .arg(format!("{CURSOR}{body}"))
-            .arg(2)
-            .arg(self.link.own_key("journal"))
-            .arg(self.link.own_key("lease"));
+        let keys = ["journal", "lease"].map(|name| self.link.own_key(name));
+        let mut command = script(&format!("{CURSOR}{body}"), &[&keys[0], &keys[1]]);
         command.arg(position).arg(last_header);
         command
     }

@@ -19,7 +19,7 @@ use sidegate_shared::{time::now_ms, update::Assembly};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tonic::Streaming;
+use tonic::{Code, Streaming};
 
 use super::{
     disk,
@@ -30,6 +30,9 @@ use crate::{Sidecar, sessions::desk};
 
 /// A frozen control plane still accepts connections, so opening a stream needs a limit of its own.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
+
+const TOKEN_HINT: &str =
+    "give the control plane's proxy token in SIDEGATE_PROXY_TOKEN or --proxy-token-file";
 
 /// How to reach the control planes, and what to tell them.
 pub struct Contact {
@@ -96,8 +99,12 @@ impl Follower {
             }
             // One complaint for each round of all the URLs, and none while both planes are starting together.
             if failures % self.contact.urls.len() == 0 {
+                let effect = match self.sidecar.snapshot.load().is_some() {
+                    true => "the last snapshot stays in force",
+                    false => "every client gets 503",
+                };
                 let complaint = format!(
-                    "no stream from the control plane ({})",
+                    "no stream from the control plane, so {effect} ({})",
                     std::mem::take(&mut errors).join("; ")
                 );
                 if started.elapsed() > HEARTBEAT {
@@ -135,19 +142,24 @@ impl Follower {
         send(&reports, report::Kind::Hello(hello)).await;
         let opening = async {
             let endpoint = self.contact.tls.endpoint(url)?.initial_stream_window_size(512 << 10);
-            let channel = endpoint
-                .connect()
-                .await
-                .map_err(|error| anyhow!("{}", anyhow::Error::from(error).root_cause()))?;
-            let bearer = self.contact.token.bearer()?;
+            let channel = endpoint.connect().await.map_err(|error| {
+                anyhow!(
+                    "{}; start it, or correct --control",
+                    anyhow::Error::from(error).root_cause()
+                )
+            })?;
+            let bearer =
+                self.contact.token.bearer().map_err(|error| anyhow!("{error:#}; {TOKEN_HINT}"))?;
             self.sidecar
                 .sessions
                 .set_line(Some(SessionsClient::with_interceptor(channel.clone(), bearer.clone())));
             let mut client = StreamClient::with_interceptor(channel, bearer);
-            client
-                .follow(ReceiverStream::new(outbox))
-                .await
-                .map_err(|status| anyhow!(describe(&status)))
+            client.follow(ReceiverStream::new(outbox)).await.map_err(|status| match status.code() {
+                Code::Unauthenticated | Code::PermissionDenied => {
+                    anyhow!("{}; {TOKEN_HINT}", describe(&status))
+                }
+                _ => anyhow!(describe(&status)),
+            })
         };
         let mut notices = timeout(OPEN_TIMEOUT, opening)
             .await

@@ -60,7 +60,7 @@ pub async fn resolve(service: &Service, problems: &Problems) -> Answers {
         let found = found.unwrap_or_else(|elapsed| Err(elapsed.into()));
         let found = problems.track(
             &format!("dns {host}"),
-            &format!("cannot resolve {host}, so its last addresses stay"),
+            &format!("cannot resolve {host}, so it keeps any addresses that it had"),
             found,
         )?;
         Some((host, found.map(|address| address.ip()).collect()))

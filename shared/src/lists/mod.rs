@@ -8,7 +8,12 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
 
 use encoding_rs::{Encoding, UTF_8};
 
@@ -54,6 +59,22 @@ pub struct Reading {
     pub unreadable: Remarks,
     /// Lines that allow an address, and titles.
     pub skipped: Remarks,
+}
+
+pub const TOO_LARGE: &str = "it is larger than 1 GiB, which is the limit";
+
+/// `size` is what is known beforehand, so that a file past the limit is refused unread.
+pub fn load(source: impl Read, size: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if size > MAX_BYTES || source.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
+        return Err(io::Error::other(TOO_LARGE));
+    }
+    Ok(bytes)
+}
+
+pub fn load_file(path: &Path) -> io::Result<Vec<u8>> {
+    let file = File::open(path)?;
+    load(&file, file.metadata()?.len())
 }
 
 pub fn read(bytes: &[u8], options: &Options) -> Result<Reading, NotAList> {

@@ -4,6 +4,7 @@ mod frameworks;
 mod gate;
 mod handover;
 mod namespaces;
+mod redis_faults;
 mod statistics;
 
 use std::net::SocketAddr;

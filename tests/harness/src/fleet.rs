@@ -174,14 +174,11 @@ impl Node {
         Connection::open(self.address)
     }
 
-    /// The status that a client behind the trusted proxy gets, or 0 if the request is cut off, as by a ban that arrives while it is open.
+    /// The status that a client behind the trusted proxy gets.
     #[track_caller]
     pub fn status_for(&self, client: &str) -> u16 {
         let request = http::request("GET", "/", &[&format!("X-Forwarded-For: {client}")], "");
-        match self.connect().try_send(request) {
-            Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => 0,
-            answer => answer.unwrap().status(),
-        }
+        self.connect().write(request).head().status()
     }
 
     /// Runs a command against this control plane. Arguments are separated by spaces.

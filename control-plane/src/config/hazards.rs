@@ -1,0 +1,66 @@
+//! Targets that would do harm as bans, and are refused or held back.
+
+use itertools::Itertools;
+use sidegate_shared::target::{SPECIAL, Target};
+
+use super::Config;
+use crate::ledger::{List, Source};
+
+impl Config {
+    /// Why a ban of this target takes `--force`.
+    pub(crate) fn hazard(&self, target: Target) -> Option<String> {
+        if target.is_very_wide() {
+            return Some("it is wider than an IPv4 /8 or an IPv6 /19".to_owned());
+        }
+        self.trusted_proxy_in(target).map(|proxy| format!("it covers the trusted proxy {proxy}"))
+    }
+
+    /// Why imports and feeds leave a target out: popular lists hold networks that would cut off the operator's own load balancer.
+    pub(crate) fn privacy(&self, target: Target) -> Option<&'static str> {
+        let special = target.is_special().then_some("it covers a private or reserved network");
+        special.or(self.trusted_proxy_in(target).map(|_| "it covers a trusted proxy"))
+    }
+
+    /// Nobody is there to force the entries of a set or a feed, so the hazardous ones are not enforced.
+    pub(crate) fn holds_back(&self, source: &Source, target: Target) -> Option<String> {
+        match source {
+            Source::Set(_) => self.hazard(target),
+            Source::Feed(name) if self.feed(name)?.include_private => {
+                target.is_very_wide().then(|| self.hazard(target))?
+            }
+            Source::Feed(_) => {
+                self.privacy(target).map(str::to_owned).or_else(|| self.hazard(target))
+            }
+            _ => None,
+        }
+    }
+    pub(crate) fn trusted_proxy_in(&self, target: Target) -> Option<Target> {
+        self.services
+            .values()
+            .flat_map(|service| &service.trusted_proxies)
+            .copied()
+            .find(|proxy| proxy.overlaps(target))
+    }
+
+    /// Found without a walk over the IPv4 entries, since a very wide one must contain the start of a /8.
+    pub(crate) fn held_back(&self, source: &Source, list: &List) -> Vec<Target> {
+        let v4 = (0..256).map(|block| Target::V4(block << 24, block << 24));
+        let special = SPECIAL.into_iter().filter(|_| matches!(source, Source::Feed(_)));
+        let v6_entries = list.entries.iter_from(Target::V6(0, 0)).map(|(target, _)| target);
+        let proxies =
+            self.services.values().flat_map(|service| service.trusted_proxies.iter().copied());
+        let touching = v4
+            .chain(special)
+            .chain(proxies)
+            .flat_map(|probe| list.entries.overlapping(probe, Target::MIN))
+            .map(|(target, _)| target);
+        let suspects = touching.chain(v6_entries.filter(|target| target.is_very_wide()));
+        suspects
+            .filter(|&target| {
+                list.live(target, 0).is_some() && self.holds_back(source, target).is_some()
+            })
+            .sorted()
+            .dedup()
+            .collect()
+    }
+}

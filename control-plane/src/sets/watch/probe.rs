@@ -1,0 +1,75 @@
+//! Notices that a set has changed, or that Redis has lost it.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Context, Result};
+use sidegate_shared::table::Table;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Watcher;
+use crate::redis::link::script;
+
+impl Watcher {
+    /// Three cheap reads, which notice most changes and any loss of data.
+    pub(super) async fn probe(&mut self) -> Result<()> {
+        let written = self.bell.written.swap(false, Relaxed);
+        let mut tag: Option<Vec<u8>> = None;
+        if let Some(key) = &self.set.tag_key {
+            tag = self
+                .link
+                .query(redis::cmd("GET").arg(key))
+                .await
+                .with_context(|| format!("its tag key {key:?}"))?;
+        }
+        let count: usize = self.link.query(redis::cmd("SCARD").arg(&self.set.key)).await?;
+        // Read last, so that a loss that emptied the set shows here as well.
+        let marker: Option<u64> = match self.note.marker {
+            0 => None,
+            _ => self.link.query(redis::cmd("GET").arg(&self.marker_key)).await?,
+        };
+
+        let tag_vanished = tag.is_none() && self.removals.tag.is_some();
+        let emptied = count == 0
+            && (tag_vanished
+                || (self.note.marker == 0 && tag.is_none() && self.note.hold.is_none()));
+        let rewound = marker.unwrap_or(0) < self.note.marker;
+        self.findings.lock().tag_is_text =
+            tag.as_ref().is_some_and(|tag| !tag.iter().all(u8::is_ascii_digit));
+        self.removals.probed(self.now(), tag.as_deref().map(xxh3_64), count, written || rewound);
+        if emptied || rewound {
+            let known = self.known().live_count(0);
+            if known > 0 {
+                tracing::warn!(
+                    "Redis lost data of the set {:?}: it is on hold, and only additions apply",
+                    self.set.key
+                );
+                let lost = if marker.is_none() || count == 0 { known } else { 0 };
+                self.note.hold = self.note.hold.max(Some(lost));
+            }
+            if known > 0 || rewound {
+                // The next scan writes a new marker, and only after the hold is stored.
+                self.note.marker = 0;
+                self.record(&Table::default(), false).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Raises the marker, unless it shows a loss. It is written after the members that it vouches for, so it cannot outlive them.
+    pub(super) async fn mark(&mut self) {
+        const RAISE: &str = "if tonumber(redis.call('GET', KEYS[1]) or 0) < tonumber(ARGV[1]) then return 0 end return redis.call('SET', KEYS[1], ARGV[1] + 1) and 1";
+        let raised =
+            self.link.query::<bool>(script(RAISE, &[&self.marker_key]).arg(self.note.marker)).await;
+        let summary = format!(
+            "the marker of the set {:?} cannot be written, so a loss of data may go unseen",
+            self.set.key
+        );
+        self.note.marker += u64::from(
+            self.plane.problems.track(
+                &format!("redis marker of {}", self.set.key),
+                &summary,
+                raised,
+            ) == Some(true),
+        );
+    }
+}
