@@ -6,6 +6,7 @@ mod credentials;
 mod export;
 mod flags;
 mod fleet;
+mod hooks;
 mod import;
 mod output;
 mod serve;
@@ -85,6 +86,8 @@ async fn run(Cli { command, common }: Cli) -> Result<()> {
             text.line(format!("{} is valid. Services: {}.", file.display(), services.join(", ")));
             text.print(common, &serde_json::json!({ "services": services }))
         }
+        Command::Probe { ops_listen, live } => hooks::probe(common, ops_listen, live),
+        Command::Stop { pid } => hooks::stop(pid),
         Command::Ban(command) => bans::ban(common, command).await,
         Command::Allow(command) => bans::entries(common, Kind::Allow, command).await,
         Command::Why { address } => bans::why(common, address).await,

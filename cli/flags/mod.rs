@@ -2,7 +2,7 @@
 
 mod servers;
 
-use std::path::PathBuf;
+use std::{net::SocketAddr, path::PathBuf};
 
 use clap::{
     ArgAction, Args, CommandFactory, Parser, Subcommand, ValueEnum, builder::BoolishValueParser,
@@ -54,6 +54,21 @@ pub enum Command {
         /// The Redis URL that the control plane is given, if the file has none
         #[arg(long, value_name = "URL")]
         redis: Option<String>,
+    },
+    /// Ask a sidecar or a control plane whether it is ready, as a container's health check
+    Probe {
+        /// Where it serves its probes
+        #[arg(long, value_name = "ADDR", default_value = DEFAULT_OPS)]
+        ops_listen: SocketAddr,
+        /// Ask only whether it is alive, which a standby is too
+        #[arg(long)]
+        live: bool,
+    },
+    /// Send SIGTERM to a sidecar or a control plane, as a container's stop hook
+    Stop {
+        /// Its process id, which is 1 in a container
+        #[arg(value_parser = clap::value_parser!(i32).range(1..))]
+        pid: i32,
     },
     /// Add, remove and list bans
     #[command(subcommand)]
@@ -316,6 +331,7 @@ pub struct Common {
 }
 
 pub const DEFAULT_CONTROL: &str = "http://127.0.0.1:7600";
+const DEFAULT_OPS: &str = "127.0.0.1:7601";
 
 /// Checked here too, so that an empty variable cannot turn `--for "$TIME"` into a ban for ever.
 fn duration(text: &str) -> Result<String, String> {

@@ -87,7 +87,7 @@ pub struct Sidecar {
     #[arg(long, value_name = "ADDR")]
     pub plain_listen: Option<SocketAddr>,
     /// Where to serve /healthz, /readyz and /metrics
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7601")]
+    #[arg(long, value_name = "ADDR", default_value = super::DEFAULT_OPS)]
     pub ops_listen: SocketAddr,
     /// A certificate chain, which may change while running; repeat it for more names
     #[arg(long, value_name = "FILE", value_delimiter = ',')]
