@@ -9,6 +9,7 @@ mod bounds;
 mod client_address;
 mod command_line;
 mod console;
+mod deploy;
 mod differential;
 mod fault_run;
 mod forwarding;
