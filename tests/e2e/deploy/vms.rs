@@ -162,9 +162,15 @@ fn the_walk_through_for_vms_gives_a_fleet_that_restarts_without_losing_a_request
             }
         };
         meanwhile(1, user, || {
+            let seen = balancer.log().len();
+            let says = |words| balancer.log()[seen..].contains(words);
             sidecars[used].stop();
+            assert!(
+                says("is DOWN, reason: Layer7 wrong status"),
+                "it left before it was taken out"
+            );
             sidecars[used] = webs[used].start("sidegate-proxy");
-            eventually("the host is back", || balancer.log().contains(" is UP"));
+            eventually("the host is back", || says(" is UP"));
         });
     });
 }
