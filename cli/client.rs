@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use sidegate_proto::{
     admin_client::AdminClient,
-    connect::{Bearer, describe},
+    connect::{Bearer, Secret, describe},
 };
 use tokio::{task::JoinSet, time::timeout};
 use tonic::{
@@ -53,7 +53,13 @@ pub async fn call<T>(
             code if (code == Code::Unavailable || broke) && started.elapsed() < TAKEOVER => {
                 tokio::time::sleep(Duration::from_millis(100)).await
             }
-            Code::Unauthenticated => bail!("{}: {}", status.message(), flags.how_to_give()),
+            Code::Unauthenticated => {
+                let origin = match &secret {
+                    Secret::File(path) => path.display().to_string(),
+                    Secret::Given(_) => "--admin-token or its variable".to_owned(),
+                };
+                bail!("{} (from {origin}): {}", status.message(), flags.how_to_give())
+            }
             _ if broke => bail!(
                 "the connection broke, so a change may or may not be stored: {}",
                 describe(&status)

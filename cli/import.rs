@@ -1,8 +1,7 @@
 //! `ban import`.
 
 use std::{
-    fs::File,
-    io::{self, Read, Write},
+    io::{self, Write},
     sync::Arc,
 };
 
@@ -11,7 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use itertools::Itertools;
 use sidegate_proto as pb;
 use sidegate_shared::{
-    lists::{self, Label, MAX_BYTES, Remarks},
+    lists::{self, Label, Remarks},
     table::Table,
     time::rfc3339,
 };
@@ -34,7 +33,9 @@ pub async fn run(common: &Common, flags: Import) -> Result<()> {
     let bar = ProgressBar::new_spinner().with_message(format!("Reading {name}"));
     bar.enable_steady_tick(std::time::Duration::from_millis(100));
     let options = lists::Options { encoding: flags.encoding.clone(), column: flags.column.clone() };
-    let reading = load(&flags).and_then(|bytes| Ok(lists::read(&bytes, &options)?));
+    let reading = load(&flags)
+        .map_err(anyhow::Error::from)
+        .and_then(|bytes| Ok(lists::read(&bytes, &options)?));
     bar.finish_and_clear();
     let reading = reading.with_context(|| name.clone())?;
     remark(&name, &reading.unreadable, "")?;
@@ -114,18 +115,12 @@ pub async fn run(common: &Common, flags: Import) -> Result<()> {
     require_enforced(done.enforcement.as_ref())
 }
 
-fn load(flags: &Import) -> Result<Vec<u8>> {
-    const TOO_LARGE: &str = "it is larger than 1 GiB, which is the limit";
-    let source: Box<dyn Read> = if flags.file.as_os_str() == "-" {
-        Box::new(io::stdin())
+fn load(flags: &Import) -> io::Result<Vec<u8>> {
+    if flags.file.as_os_str() == "-" {
+        lists::load(io::stdin(), 0)
     } else {
-        let file = File::open(&flags.file)?;
-        ensure!(file.metadata()?.len() <= MAX_BYTES, TOO_LARGE);
-        Box::new(file)
-    };
-    let mut bytes = Vec::new();
-    ensure!(source.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 <= MAX_BYTES, TOO_LARGE);
-    Ok(bytes)
+        lists::load_file(&flags.file)
+    }
 }
 
 fn remark(name: &str, remarks: &Remarks, prefix: &str) -> io::Result<()> {

@@ -81,6 +81,13 @@ async fn run(Cli { command, common }: Cli) -> Result<()> {
             let config =
                 ConfigSource { file: Some(file.clone()), redis_url: redis, upstreams: Vec::new() }
                     .load()?;
+            for file in config.files().filter(|file| std::fs::File::open(file).is_err()) {
+                writeln!(
+                    io::stderr(),
+                    "warning: {} cannot be read here, and the control plane needs it",
+                    file.display()
+                )?;
+            }
             let (mut text, services) =
                 (Text::default(), Vec::from_iter(config.services.into_keys()));
             text.line(format!("{} is valid. Services: {}.", file.display(), services.join(", ")));

@@ -175,7 +175,9 @@ pub async fn up(common: &Common, flags: flags::Up) -> Result<()> {
         .service
         .as_ref()
         .map_or(services.len() == 1, |service| services.contains_key(service));
-    ensure!(chosen, "give --service one of {names}");
+    let unknown =
+        flags.sidecar.service.as_ref().map(|service| format!("there is no service {service:?}: "));
+    ensure!(chosen, "{}give --service one of {names}", unknown.unwrap_or_default());
     let options = control_plane::Options {
         config,
         listener: bind(listen, "--control")?,
@@ -190,6 +192,11 @@ pub async fn up(common: &Common, flags: flags::Up) -> Result<()> {
     let control = tokio::spawn(control_plane::start(options, stop_control.clone()).await?);
     let tls = !flags.sidecar.tls_cert.is_empty();
     let running = data_plane::start(sidecar_options(common, flags.sidecar, false)?).await?;
+    if !running.has_snapshot() {
+        tracing::warn!(
+            "clients get 503 until the control plane is active; `sidegate status` says what it lacks"
+        );
+    }
     welcome::print(common, running.address, tls, demo)?;
     running.serve_until(stop).await;
     stop_control.cancel();

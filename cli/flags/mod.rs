@@ -58,7 +58,7 @@ pub enum Command {
     /// Ask a sidecar or a control plane whether it is ready, as a container's health check
     Probe {
         /// Where it serves its probes
-        #[arg(long, value_name = "ADDR", default_value = DEFAULT_OPS)]
+        #[arg(long, value_name = "ADDR", default_value = DEFAULT_OPS, value_parser = socket_address)]
         ops_listen: SocketAddr,
         /// Ask only whether it is alive, which a standby is too
         #[arg(long)]
@@ -294,7 +294,7 @@ pub struct Change {
     #[arg(long)]
     pub no_wait: bool,
     /// How long to wait for the sidecars
-    #[arg(long, default_value = "5s", value_name = "DURATION")]
+    #[arg(long, default_value = "5s", value_name = "DURATION", value_parser = duration)]
     pub timeout: String,
 }
 
@@ -334,6 +334,12 @@ pub const DEFAULT_CONTROL: &str = "http://127.0.0.1:7600";
 const DEFAULT_OPS: &str = "127.0.0.1:7601";
 
 /// Checked here too, so that an empty variable cannot turn `--for "$TIME"` into a ban for ever.
+fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
+    text.parse().map_err(
+        |_| "write an IP address and a port, as in 127.0.0.1:8090, 0.0.0.0:8090 or [::]:8090",
+    )
+}
+
 fn duration(text: &str) -> Result<String, String> {
     parse_duration(text).map(|_| text.to_owned())
 }

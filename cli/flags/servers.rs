@@ -5,6 +5,8 @@ use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, time::Duration};
 use clap::{Args, ValueEnum};
 use sidegate_shared::{policy::Address, time::parse_duration};
 
+use super::socket_address;
+
 #[derive(Args)]
 pub struct ProxyToken {
     /// The sidecars' token [default on loopback: the one in the state folder]
@@ -36,10 +38,10 @@ pub struct Control {
     #[arg(long, value_name = "FILE")]
     pub config: PathBuf,
     /// Where to serve gRPC and the probes
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7600")]
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7600", value_parser = socket_address)]
     pub listen: SocketAddr,
     /// Where to serve only /healthz, /readyz and /metrics, without TLS
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = socket_address)]
     pub ops_listen: Option<SocketAddr>,
     /// The URL at which standbys reach this control plane [default: from --listen, or this host's name]
     #[arg(long, value_name = "URL")]
@@ -81,13 +83,13 @@ pub struct Sidecar {
     #[arg(long)]
     pub name: Option<String>,
     /// Where to serve clients; with --tls-cert, over TLS
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8090")]
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8090", value_parser = socket_address)]
     pub listen: SocketAddr,
     /// Where to serve clients without TLS as well
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = socket_address)]
     pub plain_listen: Option<SocketAddr>,
     /// Where to serve /healthz, /readyz and /metrics
-    #[arg(long, value_name = "ADDR", default_value = super::DEFAULT_OPS)]
+    #[arg(long, value_name = "ADDR", default_value = super::DEFAULT_OPS, value_parser = socket_address)]
     pub ops_listen: SocketAddr,
     /// A certificate chain, which may change while running; repeat it for more names
     #[arg(long, value_name = "FILE", value_delimiter = ',')]

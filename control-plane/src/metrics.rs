@@ -6,8 +6,28 @@ use prometheus_client::{
     registry::Registry,
 };
 use sidegate_shared::blacklist::Layer;
+use strum::{EnumIter, IntoEnumIterator, IntoStaticStr};
 
-use crate::{Plane, sets::SetNote};
+use crate::{Plane, admin::status::problems, sets::SetNote};
+
+/// A table or a queue that can be full.
+#[derive(Clone, Copy, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Bound {
+    AutoBans,
+    Connections,
+    FleetLimitBuckets,
+    ListEntries,
+    NamedLists,
+    Offenders,
+    Scenes,
+    SessionPushes,
+    SessionReads,
+    SessionTombstones,
+    Sessions,
+    Sidecars,
+    Traffic,
+}
 
 #[derive(Default)]
 pub struct Metrics {
@@ -19,8 +39,12 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn bound_reached(&self, bound: &'static str) {
-        self.bounds.get_or_create(&[("bound", bound)]).inc();
+    fn bound(&self, bound: Bound) -> Counter {
+        self.bounds.get_or_create_owned(&[("bound", bound.into())])
+    }
+
+    pub fn bound_reached(&self, bound: Bound) {
+        self.bound(bound).inc();
     }
 }
 
@@ -57,8 +81,8 @@ pub fn render(plane: &Plane) -> String {
         ("sets_on_hold", "Watched sets that are on hold because Redis lost data", on_hold.count()),
         (
             "problems",
-            "Faults of the config, tokens, certificates or stores",
-            plane.problems.list().len(),
+            "Faults of the config, tokens, certificates, stores, sets, feeds or fleet",
+            problems(plane, &members).len(),
         ),
     ] {
         registry.register(name, help, ConstGauge::new(value as i64));
@@ -79,6 +103,8 @@ pub fn render(plane: &Plane) -> String {
         "Ids that sidecars asked about",
         metrics.session_lookups.clone(),
     );
+    // Prometheus sees no increase in a series that begins at its first count.
+    Bound::iter().for_each(|bound| drop(metrics.bound(bound)));
     registry.register("bound_reached", "Times that a table was full", metrics.bounds.clone());
     let mut text = String::new();
     // Writing to a string cannot fail.

@@ -29,7 +29,7 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::{
     Plane, admin::AdminService, console, fleet::stream::StreamService, forward, json, metrics,
-    sessions::api::SessionsService, stats::cache_api::CacheService,
+    metrics::Bound, sessions::api::SessionsService, stats::cache_api::CacheService,
 };
 
 const MAX_CONNECTIONS: usize = 30_000;
@@ -124,7 +124,7 @@ pub async fn serve(
             }
             // Out of room or of file descriptors; either passes as connections close.
             _ => {
-                plane.metrics.bound_reached("connections");
+                plane.metrics.bound_reached(Bound::Connections);
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         }

@@ -243,6 +243,10 @@ async fn keep_files_fresh(sidecar: Arc<Sidecar>, mut hangups: Signal) {
 }
 
 impl Running {
+    pub fn has_snapshot(&self) -> bool {
+        self.sidecar.snapshot.load().is_some()
+    }
+
     /// Serves until `stop` or until a new process takes over, then finishes the requests in flight.
     pub async fn serve_until(self, stop: CancellationToken) {
         let (sidecar, stages) = (&self.sidecar, &self.sidecar.stages);

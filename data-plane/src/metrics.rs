@@ -22,10 +22,12 @@ use prometheus_client::{
     registry::Registry,
 };
 use sidegate_shared::{blacklist::Layer, time::now_ms};
+use strum::VariantNames;
 
 use crate::Sidecar;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub enum Decision {
     Forwarded,
     WouldRefuse,
@@ -44,18 +46,6 @@ pub enum Handover {
     Failed,
 }
 
-const DECISIONS: [&str; 9] = [
-    "forwarded",
-    "would_refuse",
-    "banned",
-    "limited",
-    "invalid",
-    "not_ready",
-    "failed",
-    "no_session",
-    "denied",
-];
-
 impl Decision {
     /// By the policy, as opposed to a failure.
     pub fn is_refusal(self) -> bool {
@@ -63,11 +53,12 @@ impl Decision {
     }
 
     pub fn name(self) -> &'static str {
-        DECISIONS[self as usize]
+        Self::VARIANTS[self as usize]
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub enum Bound {
     HeaderSize,
     HeaderTimeout,
@@ -80,29 +71,12 @@ pub enum Bound {
     LimitKeys,
     UsageReport,
     AccessLog,
+    #[strum(serialize = "session_lookups")]
     SessionLookUps,
     SessionReport,
     OwedLogouts,
     TrafficReport,
 }
-
-const BOUNDS: [&str; 15] = [
-    "header_size",
-    "header_timeout",
-    "client_timeout",
-    "body_size",
-    "http2_resets",
-    "connections",
-    "connections_per_address",
-    "file_descriptors",
-    "limit_keys",
-    "usage_report",
-    "access_log",
-    "session_lookups",
-    "session_report",
-    "owed_logouts",
-    "traffic_report",
-];
 
 const CLASSES: [&str; 5] = ["1xx", "2xx", "3xx", "4xx", "5xx"];
 const LATENCY_MICROS: [u64; 12] = [
@@ -114,7 +88,7 @@ const LATENCY_MICROS: [u64; 12] = [
 #[derive(Debug, Default)]
 #[repr(align(64))]
 pub struct Counts {
-    decisions: [AtomicU64; DECISIONS.len()],
+    decisions: [AtomicU64; Decision::VARIANTS.len()],
     classes: [AtomicU64; CLASSES.len()],
     latencies: [AtomicU64; LATENCY_MICROS.len() + 1],
     latency_micros: AtomicU64,
@@ -159,9 +133,13 @@ impl Collector for Totals {
                         .encode_counter::<NoLabelSet, _, u64>(&total, None)
                 })
             };
-        counters("requests", "Requests, by what was decided.", "decision", &DECISIONS, |counts| {
-            &counts.decisions
-        })?;
+        counters(
+            "requests",
+            "Requests, by what was decided.",
+            "decision",
+            Decision::VARIANTS,
+            |counts| &counts.decisions,
+        )?;
         counters(
             "upstream_responses",
             "Answers of upstreams, by class of status.",
@@ -195,7 +173,7 @@ pub struct Metrics {
     pub connected: AtomicBool,
     /// When the snapshot was last known to be current.
     pub confirmed_ms: AtomicU64,
-    bounds: [Counter; BOUNDS.len()],
+    bounds: [Counter; Bound::VARIANTS.len()],
     handovers: [Counter; 2],
     limits: Family<[(&'static str, String); 1], Counter>,
 }
@@ -255,7 +233,7 @@ pub fn render(sidecar: &Sidecar) -> String {
     registry.register(
         "bound_reached",
         "Times that a bound was reached",
-        labelled("bound", &BOUNDS, &metrics.bounds),
+        labelled("bound", Bound::VARIANTS, &metrics.bounds),
     );
     registry.register(
         "handovers",

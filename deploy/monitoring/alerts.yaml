@@ -66,11 +66,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Redis lost data, so a watched set lifts no bans. Write it again, or run `sidegate ban release`.
-      # A series appears with its first count, which increase() cannot see. Estimated traffic statistics are no fault.
+      # Estimated traffic statistics are no fault.
       - alert: SidegateControlTableFull
-        expr: >-
-          increase(sidegate_control_bound_reached_total{bound!="traffic"}[10m]) > 0
-          or (sidegate_control_bound_reached_total{bound!="traffic"} unless sidegate_control_bound_reached_total offset 10m)
+        expr: increase(sidegate_control_bound_reached_total{bound!="traffic"}[10m]) > 0
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} has run out of room for {{ $labels.bound }}."

@@ -146,42 +146,4 @@ pub fn run(bench: &Bench) {
     quiet.print("One `SADD` after a quiet spell", &lua);
     steady.print("One `SADD` every second", &lua);
     println!("\nWith one `SADD` every second, scans took {share:.1}% of Redis's time.");
-    commands(bench);
-}
-
-/// Whole commands, from the start of the process to its end.
-fn commands(bench: &Bench) {
-    let small = sidegate_harness::fleet::pair(&sidegate_harness::fleet::shop(&bench.upstreams, ""));
-    grpc::replace_list(&mut small.0.admin(), "feed", &bench.banned[..1000]).unwrap();
-    table("Commands, median ms", &["", "1,000 bans", "All bans"]);
-    let (why, network) = (format!("why {}", bench.banned[500]), "ban list 40.0.0.0/12");
-    for line in [
-        "ban add 192.0.2.99",
-        "ban remove 192.0.2.99",
-        "ban list",
-        network,
-        "ban list --search none",
-        &why,
-        "status",
-        "audit",
-        "ban export",
-    ] {
-        let [small, large] = [&small.0, &bench.control].map(|control| {
-            median((0..7).map(|turn| {
-                let (line, started) = (
-                    line.replace("192.0.2.99", &format!("192.0.2.{}", 100 + turn)),
-                    Instant::now(),
-                );
-                control.ok(&line);
-                started.elapsed().as_secs_f64() * 1000.0
-            }))
-        });
-        println!("| `{line}` | {small:.1} | {large:.1} |");
-    }
-    let started = Instant::now();
-    grpc::replace_list(&mut small.0.admin(), "feed", &bench.banned).unwrap();
-    println!(
-        "\nReplacing a named list with all the bans over gRPC took {:.2} s until it was in force.",
-        started.elapsed().as_secs_f64()
-    );
 }

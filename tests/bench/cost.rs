@@ -37,6 +37,13 @@ pub const FORWARDED: Load = Load {
     seconds: 1,
 };
 
+/// With OpenSSL's own defaults, so that it offers X25519 as browsers do, whatever curves this host prefers.
+fn client(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env("OPENSSL_CONF", "/dev/null");
+    command
+}
+
 /// Returns the number of requests, all of which got the expected kind of answer.
 pub fn wrk(bench: &Bench, peer: &Peer<'_>, load: Load) -> f64 {
     let url = format!(
@@ -45,7 +52,7 @@ pub fn wrk(bench: &Bench, peer: &Peer<'_>, load: Load) -> f64 {
         if load.scheme == "https" { peer.tls } else { peer.plain },
         load.path
     );
-    let mut wrk = Command::new("wrk");
+    let mut wrk = client("wrk");
     wrk.args([
         "-t1",
         &format!("-d{}s", load.seconds),
@@ -75,7 +82,7 @@ pub fn wrk(bench: &Bench, peer: &Peer<'_>, load: Load) -> f64 {
 
 /// h2load cannot vary a header, so all requests are from one client.
 fn h2load(peer: &Peer<'_>) -> f64 {
-    let mut h2load = Command::new("h2load");
+    let mut h2load = client("h2load");
     h2load.args([
         "-n",
         "50000",

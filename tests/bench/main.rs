@@ -5,6 +5,7 @@
 #![expect(clippy::unwrap_used, reason = "a failed step of the benchmark should panic")]
 
 mod bans;
+mod calls;
 mod cost;
 mod fleet;
 mod lists;
@@ -18,10 +19,11 @@ use crate::peers::Bench;
 
 type Part = (&'static str, fn(&Bench));
 
-const PARTS: [Part; 8] = [
+const PARTS: [Part; 9] = [
     ("requests", cost::requests),
     ("protocols", cost::protocols),
     ("bans", bans::run),
+    ("calls", calls::run),
     ("fleet", fleet::run),
     ("sessions", sessions::run),
     ("lists", lists::run),

@@ -196,7 +196,7 @@ fn nginx_proxy(
          upstream apps {{ ip_hash; {servers} keepalive 256; keepalive_requests 100000000; }}
          server {{
            listen {plain} backlog=4096; listen {tls} ssl http2 backlog=4096; keepalive_requests 100000000;
-           ssl_certificate {}; ssl_certificate_key {}; ssl_protocols TLSv1.2 TLSv1.3;
+           ssl_certificate {}; ssl_certificate_key {}; ssl_protocols TLSv1.2 TLSv1.3; ssl_ecdh_curve X25519;
            set_real_ip_from 127.0.0.1; real_ip_header X-Forwarded-For;
            proxy_http_version 1.1; proxy_set_header Connection ''; proxy_set_header Host $host;
            proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for; proxy_set_header X-Forwarded-Proto $scheme;
@@ -246,15 +246,16 @@ fn haproxy((plain, tls): (SocketAddr, SocketAddr), upstreams: &[SocketAddr]) -> 
   nbthread 1
   maxconn 9500
   maxpipes 200
+  tune.pipesize 1048576
 defaults
   mode http
   timeout connect 3s
   timeout client 10m
   timeout server 30s
-  option splice-auto
+  option splice-response
 frontend shop
   bind {plain}
-  bind {tls} ssl crt haproxy.pem alpn h2,http/1.1
+  bind {tls} ssl crt haproxy.pem alpn h2,http/1.1 curves X25519
   stick-table type ip size 256k expire 10s store http_req_rate(1s)
   http-request set-src req.hdr_ip(x-forwarded-for,-1) if {{ src 127.0.0.1 }}
   http-request deny if {{ src -n -f bans.acl }}

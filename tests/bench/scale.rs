@@ -10,7 +10,7 @@ use std::{
 };
 
 use sidegate_harness::{
-    fleet::{Node, control, shop},
+    fleet::{Node, cli, control, shop},
     grpc::{self, RUNTIME},
     http::{Connection, request},
     process::{output, wrapped},
@@ -109,6 +109,8 @@ pub fn latency(bench: &Bench) {
     );
 
     let (control, sidecar) = site(bench, &bench.banned, "1", PROXY_CORE[2]);
+    // In a fleet the control plane and its callers have hosts of their own. Here they get the time that is left over.
+    output(Command::new("chrt").args(["-aip", "0", &control.process.id().to_string()]));
     let (admin, memory) = (control.admin(), sidecar.process.memory("VmRSS"));
     let measure = || median((0..3).map(|_| p99(sidecar.address, each_ms)));
     let started = Instant::now();
@@ -125,19 +127,19 @@ pub fn latency(bench: &Bench) {
     };
     let (millis, rate) = during(4, ban, measure);
     println!("| During {rate:.0} bans a second | {millis:.2} | | | |");
-    let lists =
-        [grpc::addresses(1 << 27..(1 << 27) + bench.banned.len() as u32), bench.banned.clone()];
-    let (millis, _) = during(
-        1,
-        |number| {
-            drop(
-                grpc::replace_list(&mut admin.clone(), "feed", &lists[number as usize % 2])
-                    .unwrap(),
-            )
-        },
-        measure,
-    );
-    println!("| While the whole list is swapped again and again | {millis:.2} | | | |");
+    let lists = [1 << 27, 0].map(|first| {
+        let file = bench.folder.path().join(format!("list-{first}"));
+        fs::write(&file, grpc::addresses(first..first + bench.banned.len() as u32).join("\n"))
+            .unwrap();
+        file
+    });
+    let swap = |number: u32| {
+        let mut import = cli(&control.url());
+        import.args(["ban", "import", "--replace", "feed"]).arg(&lists[number as usize % 2]);
+        output(&mut wrapped(&["chrt", "-i", "0"], &import));
+    };
+    let (millis, rate) = during(1, swap, measure);
+    println!("| While the whole list is swapped every {:.1} s | {millis:.2} | | | |", 1.0 / rate);
     sleep(Duration::from_secs(5));
     let cpu = sidecar.process.cpu();
     sleep(Duration::from_secs(5));

@@ -16,17 +16,18 @@ use crate::{
     setting, table,
 };
 
+pub const GATE: &str = "[services.shop.sessions]\nkey = 'session:{id}'\nuser_field = 'user'\npermissions_field = 'permissions'\nidle_timeout = '30m'\nrules = [{ path = '/catalogue', require = 'shop' }]";
 const ACTIVE: u32 = 100_000;
 
-fn id(number: u32) -> String {
+pub fn id(number: u32) -> String {
     format!("{:032X}", u128::from(number).wrapping_mul(0x9E37_79B9_7F4A_7C15_F39C_C060_5CED_C835))
 }
 
-fn log_in(redis: &Redis, numbers: Range<u32>) {
+pub fn log_in(redis: &Redis, numbers: Range<u32>) {
     let mut connection = redis.connection();
-    for start in numbers.step_by(5000) {
+    for start in numbers.step_by(1000) {
         let mut batch = redis::pipe();
-        for number in start..start + 5000 {
+        for number in start..start + 1000 {
             let key = format!("session:{}", id(number));
             batch
                 .hset_multiple(
@@ -42,7 +43,7 @@ fn log_in(redis: &Redis, numbers: Range<u32>) {
     }
 }
 
-fn await_sessions(sidecar: &Node, count: u32) {
+pub fn await_sessions(sidecar: &Node, count: u32) {
     sidegate_harness::wait::eventually("the sessions have all arrived", || {
         sidecar.metric("sidegate_sessions") >= count.into()
     });
@@ -66,10 +67,9 @@ pub fn run(bench: &Bench) {
     )
     .unwrap();
 
-    let gate = "[services.shop.sessions]\nkey = 'session:{id}'\nuser_field = 'user'\npermissions_field = 'permissions'\nidle_timeout = '30m'\nrules = [{ path = '/catalogue', require = 'shop' }]";
     let config = format!(
         "{}{}[redis]\nurl = '{}'",
-        shop(&bench.upstreams, gate),
+        shop(&bench.upstreams, GATE),
         shop(&bench.upstreams, "").replace("shop]", "open]"),
         redis.url()
     );

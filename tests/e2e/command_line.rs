@@ -6,11 +6,12 @@ use sidegate_harness::{
     fleet::{Node, Outcome, run, shop, sidegate},
     http,
     process::{Process, Signal, free_address},
+    redis::Redis,
     upstream::Upstream,
     wait::eventually,
 };
 
-use crate::setup::Site;
+use crate::setup::{Site, redis_at};
 
 fn up(folder: &std::path::Path, flags: &[&str]) -> (Process, std::net::SocketAddr) {
     let (address, mut command) = (free_address(), sidegate());
@@ -130,6 +131,42 @@ fn the_usual_mistakes_say_what_to_do() {
     site.control.run("ban release deny").expect(1, "is not watched");
     Outcome::of(sidegate().args(["check", "/nonexistent.toml"]))
         .expect(1, "cannot read the config /nonexistent.toml");
+    site.control.run("top --service shpo").expect(1, "there are: shop");
+    site.control.run("ban list --source set:nope").expect(1, "there is no source");
+    site.control.run("ban add 192.0.2.1:80").expect(2, "no port");
+    site.control.run("ban add 192.0.2.1 --timeout 5").expect(2, "--timeout");
+    site.control.run("proxy --listen 8090").expect(2, "as in 127.0.0.1:8090");
+    site.control.run("status --admin-token wrong").expect(1, "from --admin-token");
+    let (config, folder) = (site.control.path("other.toml"), site.control.path("sidegate.toml"));
+    fs::write(
+        &config,
+        shop(&[site.app.address], "[[tokens]]\nname = 'a'\nrole = 'admin'\nfile = 'nope'"),
+    )
+    .unwrap();
+    Outcome::of(sidegate().arg("check").arg(config)).expect(0, "nope cannot be read");
+    Outcome::of(
+        sidegate()
+            .args(["up", "--state-dir"])
+            .arg(folder)
+            .args(["--control", &format!("http://{}", free_address())]),
+    )
+    .expect(1, "another --state-dir");
+
+    let says = |node: Node, words: &str| eventually(words, || node.process.log().contains(words));
+    says(
+        Node::sidecar_with(&site.control.url(), &["--proxy-token", "wrong"]),
+        "--proxy-token-file",
+    );
+    says(Node::sidecar_with(&format!("http://{}", free_address()), &[]), "every client gets 503");
+    let locked = Redis::with("requirepass secret");
+    for (redis, words) in [
+        (free_address(), "check that it runs"),
+        (locked.address, "redis.password_file"),
+        (site.sidecar.ops, "is not Redis"),
+    ] {
+        let config = shop(&[site.app.address], &redis_at(&format!("redis://{redis}")));
+        says(Node::control(&config, free_address(), &[]), words);
+    }
     Outcome::of(sidegate().args(["completions", "bash"])).expect(0, "accept-store");
 }
 

@@ -32,11 +32,16 @@ fn one_curl_bans_and_errors_are_json() {
         (ADMIN_TOKEN, r#"bans -d {"targets":["192.0.2.1"],"for":"1h"}"#, "unknown field `for`"),
         (ADMIN_TOKEN, r#"bans?duration=1h -d {"targets":["192.0.2.1"]}"#, "\n400"),
         (ADMIN_TOKEN, r#"bans -d {"targets":["0.0.0.0/0"]}"#, "\n409"),
+        (ADMIN_TOKEN, "nothing", "\n404"),
+        (ADMIN_TOKEN, "status -X PUT", "\n405"),
         (PROXY_TOKEN, "status", "\n403"),
         ("guess", "status", "\n401"),
     ] {
         assert!(call(token, rest).expect(0, words).starts_with("{\"error\":"));
     }
+
+    call(ADMIN_TOKEN, "status -I").expect(0, "200 OK");
+    call("guess", "status -i").expect(0, "www-authenticate: Bearer");
 
     // What a page on another site can make a browser send.
     let forged = request(
@@ -86,9 +91,9 @@ fn traffic_is_counted_across_the_fleet_and_marked_when_it_is_an_estimate() {
     assert_eq!(
         (
             site.control.json("why 192.0.2.1")["traffic"][2]["visits"].as_u64(),
-            site.control.json("top --service blog")["visits"].as_u64()
+            site.control.json("top --service shop")["visits"].as_u64()
         ),
-        (Some(12), Some(0))
+        (Some(12), Some(13))
     );
 
     let mut connection = other.connect();

@@ -238,3 +238,17 @@ fn repeating_a_ban_outranks_an_older_removal_that_turns_up_later() {
     second.await_status("standby");
     throughout(1.5, "the later decisions stand", || second.ok("ban export") == "192.0.2.1\n");
 }
+
+#[test]
+fn an_old_copy_from_before_the_marker_is_not_taken_for_a_set_written_again() {
+    let mut redis = Redis::start();
+    for line in ["SADD deny:ips 192.0.2.1 192.0.2.2", "SET deny:tag 1", "SAVE"] {
+        redis.call(line);
+    }
+    redis.call("SADD deny:ips 192.0.2.3");
+    redis.call("INCR deny:tag");
+    let site = Site::new(&(redis_at(&redis.url()) + TAGGED_SET));
+    redis.restart();
+    site.control.await_status("on hold");
+    throughout(3.0, "the lost member stays banned", || site.statuses(["192.0.2.3"]) == [403]);
+}

@@ -22,6 +22,7 @@ use super::{
 use crate::{
     config::Config,
     ledger::{List, Record, Source, Stamp},
+    metrics::Bound,
 };
 
 const MAX_NAMED_LISTS: usize = 100;
@@ -163,13 +164,13 @@ impl Addition {
             && old.entries.is_empty()
             && named.count() >= MAX_NAMED_LISTS
         {
-            call.plane.metrics.bound_reached("named_lists");
+            call.plane.metrics.bound_reached(Bound::NamedLists);
             return Err(Status::resource_exhausted(format!(
                 "there can be at most {MAX_NAMED_LISTS} named lists"
             )));
         }
         if !replace && old.entries.len() + self.received > MAX_ENTRIES {
-            call.plane.metrics.bound_reached("list_entries");
+            call.plane.metrics.bound_reached(Bound::ListEntries);
             return Err(Status::resource_exhausted(format!(
                 "a list holds at most {MAX_ENTRIES} entries, counting those that ended in the last 30 days"
             )));

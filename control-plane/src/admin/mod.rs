@@ -5,7 +5,7 @@ mod bans;
 pub mod change;
 mod listing;
 mod operate;
-mod status;
+pub mod status;
 
 use std::sync::Arc;
 

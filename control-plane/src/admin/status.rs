@@ -19,9 +19,24 @@ use crate::{
     sets::{SetNote, problem_topic},
 };
 
+/// Those that an operator should be alerted to. The report adds remarks on what lists hold.
+pub fn problems(plane: &Plane, members: &[(String, Member)]) -> Vec<String> {
+    let mut problems = plane.problems.list();
+    for other in plane.standbys.lock().iter().filter(|other| other.config_differs) {
+        problems.push(format!(
+            "the control plane at {} has a different config, which applies if it takes over",
+            other.url
+        ));
+    }
+    for name in members.iter().map(|(name, _)| name).duplicates() {
+        problems.push(format!("several sidecars are called {name:?}: give each its own --name"));
+    }
+    problems
+}
+
 pub fn report(plane: &Plane) -> pb::StatusResponse {
     let (view, now, members) = (plane.engine.view(), now_ms(), plane.roster.members());
-    let mut problems = plane.problems.list();
+    let mut problems = problems(plane, &members);
     let role = match (plane.engine.active(), plane.engine.role()) {
         (Ok(_), _) => "active",
         (_, Role::Standby(_)) => "standby",
@@ -36,15 +51,6 @@ pub fn report(plane: &Plane) -> pb::StatusResponse {
         config_differs: false,
     }];
     control_planes.extend(plane.standbys.lock().clone());
-    for other in control_planes.iter().filter(|other| other.config_differs) {
-        problems.push(format!(
-            "the control plane at {} has a different config, which applies if it takes over",
-            other.url
-        ));
-    }
-    for name in members.iter().map(|(name, _)| name).duplicates() {
-        problems.push(format!("several sidecars are called {name:?}: give each its own --name"));
-    }
 
     let own = view
         .sources()

@@ -111,6 +111,16 @@ impl Config {
         self.blacklist.feeds.iter().find(|feed| feed.name == name)
     }
 
+    /// The files of secrets that the control plane reads.
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        let redis = self
+            .redis
+            .iter()
+            .flat_map(|r| [&r.password_file, &r.ca_file, &r.cert_file, &r.key_file]);
+        let feeds = self.blacklist.feeds.iter().map(|feed| &feed.headers_file);
+        redis.chain(feeds).flatten().chain(self.tokens.iter().map(|token| &token.file))
+    }
+
     /// Makes the control plane's own files relative to the config's folder.
     fn anchor_files(&mut self, folder: &Path) {
         for feed in &mut self.blacklist.feeds {

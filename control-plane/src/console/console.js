@@ -86,7 +86,7 @@ const pages = {
     byId("problems").replaceChildren(...problems.map((problem) => element("li", {}, problem)));
     const menu = byId("scope").elements.service;
     for (const { service } of status.sidecars) if (![...menu.options].some((option) => option.value === service)) menu.add(new Option(service, service));
-    byId("summary").textContent = `${number(traffic.visits - traffic.refusals)} served and ${number(traffic.refusals)} refused. Bans in force: ${number(status.bans)}.`;
+    byId("summary").textContent = `In the last ${byId("scope").elements.window.value}, ${number(traffic.visits - traffic.refusals)} served and ${number(traffic.refusals)} refused. Bans in force: ${number(status.bans)}.`;
     drawChart(traffic.seconds);
     const counts = (row) => [row.name, ...[row.visits, row.refusals].map((count) => (row.estimated ? "≥ " : "") + number(count))];
     const ban = (target) => change("POST", { targets: [target], duration: "1h", reason: "from the console's top clients" }, `Banned ${target} for an hour.`);

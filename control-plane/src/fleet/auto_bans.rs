@@ -20,6 +20,7 @@ use tokio::sync::Notify;
 use crate::{
     Plane,
     ledger::{List, Record, Source},
+    metrics::Bound,
 };
 
 const MAX_OFFENDERS: usize = 100_000;
@@ -79,7 +80,7 @@ impl Offences {
             }
             if windows.len() > MAX_OFFENDERS {
                 windows.pop_lru();
-                plane.metrics.bound_reached("offenders");
+                plane.metrics.bound_reached(Bound::Offenders);
             }
         }
     }
@@ -118,7 +119,7 @@ pub async fn impose(plane: Arc<Plane>) {
         let full = fresh.len() > room;
         plane.problems.set("auto bans", full.then(|| format!("there are {limit} automatic bans, and no room for more: raise blacklist.max_auto_bans")));
         if full {
-            plane.metrics.bound_reached("auto_bans");
+            plane.metrics.bound_reached(Bound::AutoBans);
         }
         let records = fresh.into_iter().take(room).map(|(target, (expires, reason))| {
             (

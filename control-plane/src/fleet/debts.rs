@@ -6,7 +6,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use sidegate_proto::{Debts, Spent};
 
-use crate::metrics::Metrics;
+use crate::metrics::{Bound, Metrics};
 
 const MAX_BUCKETS: usize = 500_000;
 
@@ -36,7 +36,7 @@ impl Buckets {
         {
             buckets.pop_lru();
             if oldest > now {
-                metrics.bound_reached("fleet_limit_buckets");
+                metrics.bound_reached(Bound::FleetLimitBuckets);
             }
         }
         Debts { debts: spent }

@@ -19,6 +19,7 @@ use crate::{
     auth::Need,
     engine::{Role, view::View},
     ledger::Topic,
+    metrics::Bound,
     sessions,
 };
 
@@ -83,7 +84,7 @@ async fn serve(
     let seat = plane
         .roster
         .seat(hello, &service)
-        .inspect_err(|_| plane.metrics.bound_reached("sidecars"))?;
+        .inspect_err(|_| plane.metrics.bound_reached(Bound::Sidecars))?;
     plane.chores.notify_one();
     if let Some(held) = &hello.version {
         if view.notes.get(Topic::Accepted, &held.store).is_none() {
@@ -230,7 +231,7 @@ impl Sender<'_> {
                 }
                 Some(report::Kind::Traffic(report)) => {
                     if self.plane.traffic.record(self.service, &report) {
-                        self.plane.metrics.bound_reached("traffic");
+                        self.plane.metrics.bound_reached(Bound::Traffic);
                     }
                 }
                 Some(report::Kind::Goodbye(_)) => {

@@ -122,8 +122,12 @@ pub async fn revoke(call: Call, request: pb::RevokeRequest) -> Result<pb::Revoke
             format!("{revoked} of user {}", request.user)
         };
         turn.audit(&call.author, "session revoke", subject, &request.reason);
+        // It has happened, whether or not Redis has room for this.
+        turn.observe().await;
+    } else {
+        drop(turn);
     }
-    let version = call.commit(turn).await?;
+    let (_, version) = call.plane.engine.active()?;
     Ok(pb::RevokeResponse {
         revoked,
         enforcement: Some(

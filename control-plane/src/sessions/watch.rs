@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     Plane,
+    metrics::Bound,
     redis::{link::glob_escaped, pushes::Mode},
 };
 
@@ -79,7 +80,7 @@ impl Keeper {
                 queue.insert(tracked.id.into(), true);
                 self.queued.notify_one();
             } else {
-                plane.metrics.bound_reached("session_reads");
+                plane.metrics.bound_reached(Bound::SessionReads);
             }
         }
     }
@@ -99,7 +100,7 @@ impl Keeper {
             let ((expired, overfull), (pushed, overflowed)) =
                 (self.table.expire(), self.bell.take_keys());
             if overflowed {
-                plane.metrics.bound_reached("session_pushes");
+                plane.metrics.bound_reached(Bound::SessionPushes);
             }
             for id in expired
                 .into_iter()
@@ -109,9 +110,9 @@ impl Keeper {
             }
             if overfull || self.table.live_count() >= MAX_LIVE {
                 plane.metrics.bound_reached(if overfull {
-                    "session_tombstones"
+                    Bound::SessionTombstones
                 } else {
-                    "sessions"
+                    Bound::Sessions
                 });
             }
             if !ids.is_empty()

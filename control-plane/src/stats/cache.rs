@@ -14,7 +14,7 @@ use sidegate_proto as pb;
 use sidegate_shared::policy::{NAME_RULE, is_name};
 use tonic::Status;
 
-use crate::{Plane, admin::unavailable, redis::link::Link};
+use crate::{Plane, admin::unavailable, metrics::Bound, redis::link::Link};
 
 const MAX_SCENES: usize = 1000;
 const MAX_COUNT: u64 = 1 << 40;
@@ -48,7 +48,7 @@ impl Scenes {
         }
         let mut known = self.known.lock();
         if known.len() >= MAX_SCENES && !known.contains(scene) {
-            plane.metrics.bound_reached("scenes");
+            plane.metrics.bound_reached(Bound::Scenes);
             return Err(Status::resource_exhausted(format!(
                 "there can be at most {MAX_SCENES} scenes"
             )));

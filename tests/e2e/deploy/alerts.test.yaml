@@ -55,7 +55,7 @@ tests:
     interval: 1m
     input_series:
       - { series: 'sidegate_control_active{instance="c"}', values: 1x30 }
-      - { series: 'sidegate_control_bound_reached_total{instance="a", bound="auto_bans"}', values: _ _ 1x15 2x5 }
+      - { series: 'sidegate_control_bound_reached_total{instance="a", bound="auto_bans"}', values: 0 0 1x15 2x5 }
       - { series: 'sidegate_control_bound_reached_total{instance="a", bound="traffic"}', values: 1+9x25 }
     promql_expr_test:
       - eval_time: 2m

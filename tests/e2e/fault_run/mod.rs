@@ -21,7 +21,7 @@ use sidegate_proto as pb;
 
 use self::{
     history::{Change, History, Probe, Said},
-    rig::{FAULTS, LISTED, Rig, SIDECARS},
+    rig::{Fault, LISTED, Rig, SIDECARS},
 };
 use crate::setup::meanwhile;
 
@@ -164,7 +164,7 @@ fn the_promises_hold_under_faults() {
     meanwhile(1, operator, || {
         meanwhile(SIDECARS, visitor, || {
             for _ in 0..rounds {
-                let mut faults = FAULTS;
+                let mut faults = <Fault as strum::VariantArray>::VARIANTS.to_vec();
                 random.shuffle(&mut faults);
                 for fault in faults {
                     let (sidecar, lasting) =

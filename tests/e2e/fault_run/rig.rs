@@ -21,7 +21,7 @@ pub const SIDECARS: usize = 5;
 /// In the watched set from the start.
 pub const LISTED: &str = "192.0.2.1";
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, strum::VariantArray)]
 pub enum Fault {
     KillActive,
     FreezeActive,
@@ -33,21 +33,6 @@ pub enum Fault {
     RestartRedisEmpty,
     FailOverRedis,
 }
-
-pub const FAULTS: [Fault; 9] = {
-    use Fault::*;
-    [
-        KillActive,
-        FreezeActive,
-        CutActiveFromRedis,
-        KillBothControlPlanes,
-        KillSidecar,
-        FreezeSidecar,
-        CutSidecar,
-        RestartRedisEmpty,
-        FailOverRedis,
-    ]
-};
 
 pub struct Rig {
     pub controls: [Node; 2],

@@ -44,9 +44,8 @@ fn a_logout_outlasts_a_redis_that_comes_back_late_without_it() {
 fn a_session_can_be_ended_while_redis_is_out_of_memory() {
     let (redis, site) = with_alice("");
     redis.call("CONFIG SET maxmemory 1");
-    // Only its line in the audit trail has no room.
-    site.control.run("session revoke a").expect(1, "OOM");
-    eventually("she is out", || status(&site, "a") == 401);
+    site.control.run("session revoke a").expect(0, "Revoked 1 session");
+    assert_eq!(status(&site, "a"), 401);
     redis.call("CONFIG SET maxmemory 0");
     eventually("it is stored", || is_stored_as_dead(&redis));
 }

@@ -3,7 +3,10 @@
 mod probe;
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -44,6 +47,7 @@ pub struct Watcher {
     note: SetNote,
     removals: Removals,
     origin: Instant,
+    last_now: AtomicU64,
     /// The note as this watcher last saw it stored.
     stored: Option<SetNote>,
     last_scan: Instant,
@@ -66,6 +70,7 @@ impl Watcher {
             removals: Removals::new(set.tag_key.is_some(), note.tag),
             findings: Arc::default(),
             last_scan: origin,
+            last_now: AtomicU64::new(0),
             stored,
             plane,
             link,
@@ -101,8 +106,11 @@ impl Watcher {
         }
     }
 
+    /// Never the same twice, so that a change is always either before a scan's start or after it.
     fn now(&self) -> u64 {
-        self.origin.elapsed().as_millis() as u64
+        let now = (self.origin.elapsed().as_millis() as u64).max(self.last_now.load(Relaxed) + 1);
+        self.last_now.store(now, Relaxed);
+        now
     }
 
     fn known(&self) -> List {

@@ -43,8 +43,8 @@ impl Watcher {
                     "Redis lost data of the set {:?}: it is on hold, and only additions apply",
                     self.set.key
                 );
-                let lost = if marker.is_none() || count == 0 { known } else { 0 };
-                self.note.hold = self.note.hold.max(Some(lost));
+                // What is still there may be an old copy, and must not count as written again.
+                self.note.hold = self.note.hold.max(Some(known.saturating_sub(count)));
             }
             if known > 0 || rewound {
                 // The next scan writes a new marker, and only after the hold is stored.
