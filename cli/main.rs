@@ -17,6 +17,7 @@ mod welcome;
 use std::{
     io::{self, IsTerminal, Write},
     process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -48,6 +49,8 @@ fn main() -> ExitCode {
     let threads = if matches!(cli.command, Command::Control(_) | Command::Up(_)) { 4 } else { 1 };
     let outcome = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(threads)
+        // The memory that a large update was built in goes back only when its thread ends.
+        .thread_keep_alive(Duration::from_secs(1))
         .enable_all()
         .build()
         .map(|runtime| {

@@ -122,6 +122,8 @@ impl Target {
             ),
             Self::V6(first, last) => Either::Right(
                 Ipv6Subnets::new(first.into(), last.into(), 0)
+                    // No client has such an address, and the network would read back as IPv4.
+                    .filter(|net| net.network().to_ipv4_mapped().is_none())
                     .map(|net| Self::V6(net.network().into(), net.broadcast().into())),
             ),
         }
@@ -322,5 +324,14 @@ mod tests {
         assert!(
             !wide("11.0.0.0/8") && wide("10.0.0.0/7") && !wide("2001::/19") && wide("2001::/18")
         );
+    }
+
+    #[test]
+    fn an_ipv6_range_is_never_exported_as_ipv4() {
+        for range in ["::-::ffff:192.0.2.1", "::fffe:ffff:ffff-::1:0:0:0"] {
+            for network in range.parse::<Target>().unwrap().networks() {
+                assert_eq!(network.to_string().parse::<Target>().unwrap(), network, "{range}");
+            }
+        }
     }
 }

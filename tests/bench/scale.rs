@@ -140,12 +140,25 @@ pub fn latency(bench: &Bench) {
     };
     let (millis, rate) = during(1, swap, measure);
     println!("| While the whole list is swapped every {:.1} s | {millis:.2} | | | |", 1.0 / rate);
+    // What is left is the time for which a worker has to wait, and not for its core.
+    for thread in fs::read_dir(format!("/proc/{}/task", sidecar.process.id())).unwrap() {
+        let thread = thread.unwrap();
+        if fs::read_to_string(thread.path().join("comm"))
+            .is_ok_and(|name| !name.starts_with("worker"))
+        {
+            let _ = Command::new("chrt").args(["-ip", "0"]).arg(thread.file_name()).status();
+        }
+    }
+    println!(
+        "| The same, with the worker first in line for its core | {:.2} | | | |",
+        during(1, swap, measure).0
+    );
     sleep(Duration::from_secs(5));
     let cpu = sidecar.process.cpu();
-    sleep(Duration::from_secs(5));
-    let idle = (sidecar.process.cpu() - cpu).as_secs_f64() * 20.0;
+    sleep(Duration::from_secs(20));
+    let idle = (sidecar.process.cpu() - cpu).as_secs_f64() * 5.0;
     println!(
-        "\nThat sidecar had {memory:.1} MB before the updates and {:.1} MB after them. Idle, it uses {idle:.1}% of a core.",
+        "\nThat sidecar had {memory:.1} MB before the updates and {:.1} MB after them. Idle, it uses {idle:.2}% of a core.",
         sidecar.process.memory("VmRSS")
     );
 }

@@ -151,7 +151,6 @@ pub fn run(bench: &Bench) {
     }
 
     log_in(&redis, ACTIVE..1_000_000);
-    control.ok("session revoke --user nobody");
     await_sessions(&gated, 1_000_000);
     sleep(Duration::from_secs(3));
     let added = gated.process.memory("VmRSS") - open.process.memory("VmRSS");

@@ -247,3 +247,15 @@ fn a_policy_that_a_sidecar_cannot_use_holds_up_no_ban() {
     site.control.run("ban add 192.0.2.1").expect(0, "In force on 1 sidecar");
     assert_eq!(site.statuses(["192.0.2.1", "192.0.2.2"]), [403, 200]);
 }
+
+#[test]
+fn a_list_that_is_swapped_for_another_travels_as_a_snapshot() {
+    let site = Site::new("");
+    let lists = [0..20_000, 1..20_001, 50_000..70_000].map(grpc::addresses);
+    let snapshots = lists.each_ref().map(|list| {
+        grpc::replace_list(&mut site.control.admin(), "feed", list).unwrap();
+        site.control.metric("sidegate_control_snapshots_sent_total")
+    });
+    assert_eq!(snapshots, [1.0, 1.0, 2.0]);
+    assert_eq!(site.statuses([&lists[1][0], &lists[2][0]]), [200, 403]);
+}

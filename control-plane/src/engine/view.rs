@@ -10,7 +10,7 @@ use prost::Message;
 use sidegate_proto::{Policy, Version};
 use sidegate_shared::{
     blacklist::{Blacklist, Delta, LAYERS, Layer},
-    table::TableBuilder,
+    table::{Table, TableBuilder},
     target::Target,
     time::{Expiry, now_ms},
     update::{Chunks, delta_chunks, snapshot_chunks},
@@ -24,6 +24,7 @@ use crate::{
 /// A sidecar that falls further behind than this gets a snapshot.
 const HISTORY_STEPS: usize = 1024;
 const HISTORY_BYTES: usize = 16 << 20;
+const SMALL_DELTA: usize = 10_000;
 
 /// One consistent state. Readers hold it for as long as they like.
 #[derive(Clone, Default)]
@@ -204,6 +205,12 @@ impl View {
     }
 
     fn remember(&mut self, delta: &Delta) {
+        let entries: usize =
+            LAYERS.into_iter().map(|layer| self.blacklist.layer(layer).len()).sum();
+        // A list that was swapped for another is less work for a sidecar as a snapshot.
+        if delta.iter().map(Table::len).sum::<usize>() > entries.max(SMALL_DELTA) {
+            return self.history.clear();
+        }
         let chunks = delta_chunks(delta);
         let mut bytes = chunks.iter().map(Message::encoded_len).sum();
         let step = Step { chunks, digest: self.blacklist.digest(), bytes };

@@ -4,6 +4,7 @@ pub mod api;
 pub mod entry;
 mod moves;
 pub mod operator;
+mod scan;
 pub mod stream;
 mod table;
 pub mod tombstones;
@@ -11,7 +12,10 @@ mod watch;
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64},
+    },
 };
 
 use anyhow::Result;
@@ -43,6 +47,9 @@ pub struct Keeper {
     /// Ids to read again, and whether their use extends their life.
     queue: parking_lot::Mutex<std::collections::HashMap<String, bool>>,
     queued: Notify,
+    catching_up: Mutex<()>,
+    /// When the last whole scan began.
+    scanned_ms: AtomicU64,
     /// Redis lacks some of the tombstones in the table.
     owes_tombstones: AtomicBool,
     /// The ids that lately took over from others without a pointer, so that a logout which was under way still reaches them.
@@ -114,6 +121,8 @@ impl Keepers {
                 bell,
                 queue: Default::default(),
                 queued: Notify::new(),
+                catching_up: Mutex::default(),
+                scanned_ms: AtomicU64::new(0),
                 owes_tombstones: AtomicBool::new(false),
                 heirs: parking_lot::Mutex::new(lru::LruCache::sparse(
                     std::num::NonZeroUsize::MIN.saturating_add(10_000),

@@ -16,14 +16,7 @@ use crate::{
         change::{Call, Patience},
         unavailable,
     },
-    redis::pushes::Mode,
 };
-
-impl Keeper {
-    fn may_lack_sessions(&self) -> bool {
-        self.watch_mode() == Mode::Polling || !self.table.is_complete()
-    }
-}
 
 /// The keepers that a request means.
 fn chosen(plane: &Plane, service: &str) -> Result<Vec<Arc<Keeper>>, Status> {
@@ -54,8 +47,8 @@ pub async fn list(
         .iter()
         .filter(|keeper| keeper.service.as_str() >= from_service)
     {
-        if keeper.may_lack_sessions() && keeper.service != from_service {
-            keeper.scan(false).await.map_err(unavailable)?;
+        if keeper.service != from_service {
+            keeper.gather(plane, false).await.map_err(unavailable)?;
         }
         let from = from.filter(|_| keeper.service == from_service);
         let found = tokio::task::block_in_place(|| {
@@ -88,11 +81,10 @@ pub async fn revoke(call: Call, request: pb::RevokeRequest) -> Result<pb::Revoke
     let (keepers, handle, mut revoked) =
         (chosen(&call.plane, &request.service)?, IdHash::from_hex(&request.id), 0);
     for keeper in &keepers {
-        if !request.user.is_empty() {
-            keeper.reread(keeper.trusted_since_ms()).await.map_err(unavailable)?;
-        }
-        if !request.user.is_empty() || (handle.is_some() && keeper.may_lack_sessions()) {
-            keeper.scan(false).await.map_err(unavailable)?;
+        if !request.user.is_empty()
+            || handle.is_some_and(|handle| keeper.table.tracked(handle).is_none())
+        {
+            keeper.gather(&call.plane, !request.user.is_empty()).await.map_err(unavailable)?;
         }
         let mut ids: Vec<String> = match request.user.as_str() {
             "" => handle

@@ -1,0 +1,104 @@
+//! Reads all sessions: at the start, and again whenever pushes may have been missed.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use sidegate_shared::{sessions::IdHash, time::now_ms};
+use tokio::time::sleep;
+
+use super::Keeper;
+use crate::{
+    Plane,
+    redis::{link::glob_escaped, pushes::Mode},
+};
+
+const BATCH: usize = 1000;
+
+impl Keeper {
+    /// Also writes back the tombstones that Redis lacks.
+    pub(super) async fn keep_whole(self: Arc<Self>, plane: Arc<Plane>) {
+        let topic = format!("redis session scan of {}", self.service);
+        let unscanned = format!("cannot scan the sessions of service {}", self.service);
+        let unstored = format!("cannot store the dead session ids of service {}", self.service);
+        // A scan that began before the pushes did would have to be repeated.
+        for _ in 0..20 {
+            sleep(Duration::from_millis(10)).await;
+            if self.pushes.mode() != Mode::Polling {
+                break;
+            }
+        }
+        loop {
+            if self.scanned_ms.load(Relaxed) <= self.bell.reliable_since_ms() {
+                let started = now_ms();
+                let scan = async {
+                    self.reread(self.bell.reliable_since_ms(), true).await?;
+                    self.scan(true).await
+                };
+                if plane.problems.track(&topic, &unscanned, scan.await).is_some() {
+                    self.scanned_ms.store(started, Relaxed);
+                    self.table.set_complete();
+                }
+            }
+            plane.problems.track(
+                &format!("{topic}, dead ids"),
+                &unstored,
+                self.store_owed_tombstones().await,
+            );
+            sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// Puts every session that Redis has now in the table. With `fresh`, those that it had are read again if they may have changed.
+    pub(super) async fn gather(&self, plane: &Plane, fresh: bool) -> Result<()> {
+        if self.scanned_ms.load(Relaxed) > self.trusted_since_ms() {
+            return self.catch_up(plane).await;
+        }
+        if fresh {
+            self.reread(self.trusted_since_ms(), false).await?;
+        }
+        self.scan(false).await
+    }
+
+    async fn reread(&self, read_before_ms: u64, paced: bool) -> Result<()> {
+        for ids in self.table.read_before(read_before_ms).chunks(BATCH) {
+            self.read_batch(ids, paced.then(Instant::now)).await?;
+        }
+        Ok(())
+    }
+
+    /// Reads every session that is not known yet.
+    async fn scan(&self, paced: bool) -> Result<()> {
+        let (before, after) = self.settings.key_parts().unwrap_or_default();
+        let pattern = format!("{}*{}", glob_escaped(before), glob_escaped(after));
+        for mut primary in self.link.connect_to_primaries().await? {
+            let mut cursor = 0;
+            loop {
+                let started = paced.then(Instant::now);
+                let keys: Vec<Vec<u8>>;
+                let mut step = redis::cmd("SCAN");
+                step.arg(cursor).arg("MATCH").arg(&pattern).arg("COUNT").arg(BATCH);
+                (cursor, keys) = step.query_async::<(u64, _)>(&mut primary).await?;
+                let ids = keys.iter().filter_map(|key| self.id_in(key));
+                let unknown: Vec<_> =
+                    ids.filter(|id| self.table.get(IdHash::of(id)).is_none()).collect();
+                self.read_batch(&unknown, started).await?;
+                if cursor == 0 {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Paced work rests for as long as it has worked.
+    async fn read_batch(&self, ids: &[impl ToString], paced_since: Option<Instant>) -> Result<()> {
+        self.read_all(ids.iter().map(|id| (id.to_string(), false)).collect()).await?;
+        if let Some(started) = paced_since {
+            sleep(started.elapsed()).await;
+        }
+        Ok(())
+    }
+}
