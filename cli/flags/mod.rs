@@ -333,13 +333,13 @@ pub struct Common {
 pub const DEFAULT_CONTROL: &str = "http://127.0.0.1:7600";
 const DEFAULT_OPS: &str = "127.0.0.1:7601";
 
-/// Checked here too, so that an empty variable cannot turn `--for "$TIME"` into a ban for ever.
 fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
     text.parse().map_err(
         |_| "write an IP address and a port, as in 127.0.0.1:8090, 0.0.0.0:8090 or [::]:8090",
     )
 }
 
+/// Checked here too, so that an empty variable cannot turn `--for "$TIME"` into a ban for ever.
 fn duration(text: &str) -> Result<String, String> {
     parse_duration(text).map(|_| text.to_owned())
 }

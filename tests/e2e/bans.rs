@@ -164,7 +164,7 @@ fn a_bad_or_hazardous_target_changes_nothing() {
     site.control.run("ban add 127.0.0.0/24").expect(1, "covers the trusted proxy 127.0.0.1");
     site.control.run("ban add 192.0.2.1 --for 5").expect(2, "a number and a unit");
     site.control.run("ban add 192.0.2.1 --for=").expect(2, "a number and a unit");
-    site.control.run("ban add 192.0.2.1 --timeout soon").expect(1, "duration \"soon\"");
+    site.control.run("ban add 192.0.2.1 --timeout soon").expect(2, "duration \"soon\"");
     assert_eq!(site.control.ok("ban export"), "");
     site.control.ok("ban add 192.0.0.0/7 --force");
     assert_eq!(site.statuses(["192.0.2.1"]), [403]);

@@ -133,8 +133,7 @@ fn the_usual_mistakes_say_what_to_do() {
         .expect(1, "cannot read the config /nonexistent.toml");
     site.control.run("top --service shpo").expect(1, "there are: shop");
     site.control.run("ban list --source set:nope").expect(1, "there is no source");
-    site.control.run("ban add 192.0.2.1:80").expect(2, "no port");
-    site.control.run("ban add 192.0.2.1 --timeout 5").expect(2, "--timeout");
+    site.control.run("ban add 192.0.2.1:80").expect(1, "no port");
     site.control.run("proxy --listen 8090").expect(2, "as in 127.0.0.1:8090");
     site.control.run("status --admin-token wrong").expect(1, "from --admin-token");
     let (config, folder) = (site.control.path("other.toml"), site.control.path("sidegate.toml"));

@@ -105,7 +105,7 @@ fn a_target_is_escaped_however_it_arrives_and_a_stray_line_end_draws_no_answer()
     let (mut connection, long) = (site.sidecar.connect(), "x".repeat(9000));
     assert_eq!(connection.get(&format!("/{long}<"), &[]).status(), 200);
     // The pause only makes it likely that the two halves are read apart.
-    connection.write("\r\nGET /a<");
+    connection.write("GET /a<");
     sleep(Duration::from_millis(50));
     assert_eq!(connection.send("b HTTP/1.1\r\nHost: a\r\n\r\n\r\n").status(), 200);
     assert_eq!(site.app.last().target(), "/a%3Cb");
@@ -114,6 +114,29 @@ fn a_target_is_escaped_however_it_arrives_and_a_stray_line_end_draws_no_answer()
         connection.write("\r\n");
     }
     assert_eq!(connection.get("/", &[]).status(), 200);
+}
+
+#[test]
+fn a_body_behind_the_end_of_a_pipelined_head_is_not_taken_for_a_request() {
+    let site = Site::new("");
+    let mut connection = site.sidecar.connect();
+    for body in ["HELLO", "GET /<a> HTTP/1.1\r\nxyz"] {
+        let post = request("POST", "/", &[], body);
+        let (start, rest) = post.split_at(post.len() - body.len() - 2);
+        connection.send(request("GET", "/", &[], "") + start);
+        assert_eq!(
+            (connection.send(rest).status(), site.app.last().text()),
+            (200, body.to_owned())
+        );
+    }
+}
+
+#[test]
+fn blank_lines_do_not_keep_a_connection_open() {
+    let site = Site::new("bounds = { header_timeout = '1s' }");
+    let mut connection = site.sidecar.connect();
+    connection.get("/", &[]);
+    eventually("it is closed", || connection.0.get_mut().write_all(b"\r\n").is_err());
 }
 
 #[test]

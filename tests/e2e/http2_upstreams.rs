@@ -52,7 +52,7 @@ fn before(upstream: SocketAddr) -> (Node, Node) {
 }
 
 fn grpc_call(sidecar: &Node, path: &str, status: &str) {
-    let flags = "--http2-prior-knowledge -w %{http_code} -H content-type:application/grpc -d x";
+    let flags = "--http2-prior-knowledge -w %{http_code} -H content-type:application/grpc -X POST";
     curl(&format!("{flags} {}{path}", sidecar.url())).expect(0, status);
 }
 
@@ -60,6 +60,7 @@ fn grpc_call(sidecar: &Node, path: &str, status: &str) {
 fn a_grpc_stream_may_be_quiet_before_its_first_message() {
     let (_control, sidecar) = before(serve(100));
     grpc_call(&sidecar, "/slow", "200");
+    grpc_call(&sidecar, "/slow -d message", "200");
     assert_eq!(sidecar.connect().send(request("POST", "/slow", &[], "x")).status(), 504);
 }
 

@@ -134,17 +134,21 @@ fn event_streams_and_downloads_flow_at_once_and_end_when_their_address_is_banned
     assert!(events.is_closed() && download.is_closed());
 }
 
+/// One stream whose window is never opened leaves the others room.
+async fn http2_client(site: &Site) -> h2::client::SendRequest<bytes::Bytes> {
+    let socket = tokio::net::TcpStream::connect(site.sidecar.address).await.unwrap();
+    let mut builder = h2::client::Builder::new();
+    let (sender, connection) =
+        builder.initial_connection_window_size(1 << 20).handshake(socket).await.unwrap();
+    tokio::spawn(connection);
+    sender
+}
+
 #[test]
 fn a_ban_ends_only_its_own_stream_of_a_shared_http2_connection() {
     let site = Site::before(streaming_app(), "");
     RUNTIME.block_on(async {
-        let socket = tokio::net::TcpStream::connect(site.sidecar.address).await.unwrap();
-        let (sender, connection) = h2::client::Builder::new()
-            .initial_connection_window_size(1 << 20)
-            .handshake::<_, bytes::Bytes>(socket)
-            .await
-            .unwrap();
-        tokio::spawn(connection);
+        let sender = http2_client(&site).await;
         let get = async |path: &str, client: &str| {
             let request = ::http::Request::get(format!("http://shop.example{path}"))
                 .header("x-forwarded-for", client)
@@ -329,9 +333,7 @@ fn a_ban_ends_a_two_way_grpc_stream_in_both_directions() {
 fn a_slow_http2_download_is_finished_before_the_sidecar_stops() {
     let mut site = Site::before(Upstream::new(|call| call.answer(200, &"x".repeat(100_000))), "");
     RUNTIME.block_on(async {
-        let socket = tokio::net::TcpStream::connect(site.sidecar.address).await.unwrap();
-        let (sender, connection) = h2::client::handshake(socket).await.unwrap();
-        tokio::spawn(connection);
+        let sender = http2_client(&site).await;
         let request = ::http::Request::get("http://shop.example/").body(()).unwrap();
         let mut body = sender
             .ready()

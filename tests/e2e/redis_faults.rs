@@ -214,7 +214,7 @@ fn a_flush_in_the_middle_of_a_scan_is_still_a_loss() {
     let site = Site::new(&(redis_at(&format!("redis://{}", link.address)) + UNTAGGED_SET));
     // The scan has found an addition, and is about to raise the marker.
     let mut connection = redis.connection();
-    link.before("ARGV[1] + 1", move || redis::cmd("FLUSHALL").exec(&mut connection).unwrap());
+    link.before("local raised", move || redis::cmd("FLUSHALL").exec(&mut connection).unwrap());
     redis.call("SADD deny:ips 192.0.2.2");
     site.control.await_status("on hold");
     assert_eq!(site.statuses(["192.0.2.1"]), [403]);
@@ -251,4 +251,24 @@ fn an_old_copy_from_before_the_marker_is_not_taken_for_a_set_written_again() {
     redis.restart();
     site.control.await_status("on hold");
     throughout(3.0, "the lost member stays banned", || site.statuses(["192.0.2.3"]) == [403]);
+}
+
+#[test]
+fn the_same_old_copy_is_noticed_each_time_that_it_comes_back() {
+    let mut redis = Redis::start();
+    let site = Site::new(&(redis_at(&redis.url()) + UNTAGGED_SET));
+    let add = |redis: &Redis, member: &str| {
+        redis.call(&format!("SADD deny:ips {member}"));
+        eventually("it is in force", || site.statuses([member]) == [403]);
+    };
+    ["192.0.2.1", "192.0.2.2", "192.0.2.3", "192.0.2.4"]
+        .into_iter()
+        .for_each(|member| add(&redis, member));
+    redis.call("SAVE");
+    for member in ["192.0.2.5", "192.0.2.6"] {
+        add(&redis, member);
+        redis.restart();
+        site.control.await_status("on hold");
+        site.control.run("ban release deny:ips").expect(0, "");
+    }
 }

@@ -218,8 +218,8 @@ fn the_documented_acl_is_enough_and_only_commands_that_managed_services_take_are
         }
     }
     let ours = [
-        "AUTH", "HELLO", "EVAL", "GET", "SET", "PEXPIRE", "LINDEX", "LLEN", "LRANGE", "LTRIM",
-        "RPUSH", "HSET", "HGETALL", "HDEL", "SCARD", "SSCAN",
+        "AUTH", "HELLO", "EVAL", "GET", "SET", "PEXPIRE", "LINDEX", "LLEN", "LTRIM", "RPUSH",
+        "HSET", "HGETALL", "HDEL", "SCARD", "SSCAN",
     ];
     let the_tests = ["CLIENT", "SADD", "SREM", "INCR", "INFO"];
     commands.retain(|command| {
@@ -275,4 +275,16 @@ fn one_sentinel_that_names_another_server_is_outvoted() {
     let site = Site::new(&format!("{}sentinels = {urls:?}", redis_at("redis://main")));
     site.control.ok("ban add 192.0.2.1");
     throughout(2.0, "the other server is left alone", || other.query::<usize>("DBSIZE") == 0);
+}
+
+#[test]
+fn when_the_sentinels_are_split_a_replica_is_not_taken_for_the_primary() {
+    let mut servers = [Redis::start(), Redis::start()];
+    // A tie goes to the highest address at first.
+    servers.sort_by_key(|server| server.address);
+    let sentinels = servers.each_ref().map(Redis::sentinel);
+    servers[1].follow(&servers[0]);
+    let urls = sentinels.each_ref().map(Redis::url);
+    let site = Site::new(&format!("{}sentinels = {urls:?}", redis_at("redis://main")));
+    site.control.run("ban add 192.0.2.1").expect(0, "In force on 1 sidecar");
 }

@@ -38,7 +38,7 @@ fn not_stored(error: anyhow::Error) -> Status {
     unavailable(error.context("the change could not be stored"))
 }
 
-/// Runs a change to its end even if the caller hangs up, so that it is never stored but not published.
+/// Runs work to its end even if the caller hangs up, so that it is never left half done.
 pub async fn detached<T: Send + 'static>(
     work: impl Future<Output = Result<T, Status>> + Send + 'static,
 ) -> Answer<T> {
@@ -135,10 +135,9 @@ impl Admin for AdminService {
         &self,
         request: Request<pb::ListSessionsRequest>,
     ) -> Answer<pb::ListSessionsResponse> {
-        let (_, request) = self.open(request, Need::ReadAll)?;
-        sessions::operator::list(&self.0, &request, listing::page_size(request.page_size))
-            .await
-            .map(Response::new)
+        let (Call { plane, .. }, request) = self.open(request, Need::ReadAll)?;
+        let page_size = listing::page_size(request.page_size);
+        detached(async move { sessions::operator::list(&plane, &request, page_size).await }).await
     }
 
     async fn revoke_sessions(

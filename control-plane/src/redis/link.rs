@@ -2,7 +2,7 @@
 
 use std::{
     path::PathBuf,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -26,6 +26,10 @@ pub struct Link {
     /// Set by the first `MOVED`. A proxy in front of a cluster sends none, and is used as one server.
     clustered: AtomicBool,
     current: Mutex<Option<Connection>>,
+    /// The last server that turned out to be a replica.
+    demoted: Mutex<Option<ConnectionAddr>>,
+    /// How many connections were made. Redis may have lost data before each.
+    pub connections: AtomicU64,
 }
 
 #[derive(Clone)]
@@ -42,7 +46,13 @@ pub fn timeouts() -> AsyncConnectionConfig {
 
 impl Link {
     pub fn new(config: RedisConfig) -> Self {
-        Self { config, clustered: AtomicBool::new(false), current: Mutex::default() }
+        Self {
+            config,
+            clustered: AtomicBool::new(false),
+            current: Mutex::default(),
+            demoted: Mutex::default(),
+            connections: AtomicU64::new(0),
+        }
     }
 
     /// These keys share a hash tag, so that one script can use them together.
@@ -101,6 +111,7 @@ impl Link {
                 let connection = tokio::time::timeout(TIMEOUT * 2, self.connect())
                     .await
                     .context("connecting timed out")??;
+                self.connections.fetch_add(1, Relaxed);
                 self.current.lock().insert(connection).clone()
             }
         };
@@ -115,7 +126,12 @@ impl Link {
                 .is_none_or(|code| matches!(code, "MOVED" | "READONLY" | "NOAUTH" | "MASTERDOWN"))
         };
         if outcome.as_ref().is_err_and(misplaced) {
-            self.current.lock().take();
+            let left = self.current.lock().take();
+            if let (Some(Connection::Single(_, address)), Err(error)) = (left, &outcome)
+                && error.code() == Some("READONLY")
+            {
+                *self.demoted.lock() = Some(address);
+            }
         }
         Ok(outcome?)
     }
@@ -194,13 +210,14 @@ impl Link {
         if self.config.sentinels.is_empty() {
             return Ok(info);
         }
-        let current = match &*self.current.lock() {
-            Some(Connection::Single(_, address)) => Some(address.to_string()),
-            _ => None,
-        };
-        let (host, port) =
-            sentinel::elect(self, &self.config.sentinels, host_of(&info), current).await?;
-        Ok(moved_to(&info, host, port))
+        let named = sentinel::most_named(self, &self.config.sentinels, host_of(&info)).await?;
+        let (current, demoted) = (self.current.lock().clone(), self.demoted.lock().clone());
+        let candidates = named.into_iter().map(|(host, port)| moved_to(&info, host, port));
+        let chosen = candidates.max_by_key(|candidate| {
+            let is_current = matches!(&current, Some(Connection::Single(_, address)) if address == candidate.addr());
+            (demoted.as_ref() != Some(candidate.addr()), is_current)
+        });
+        chosen.context("no Sentinel answers")
     }
 
     /// Leaves a server that Sentinel no longer names, though it may still take writes.

@@ -82,15 +82,26 @@ pub struct Interest {
 pub struct Pushes {
     interests: Vec<Interest>,
     mode: Mutex<Mode>,
+    connections: Mutex<Vec<MultiplexedConnection>>,
 }
 
 impl Pushes {
     pub fn new(interests: Vec<Interest>) -> Self {
-        Self { interests, mode: Mutex::default() }
+        Self { interests, mode: Mutex::default(), connections: Mutex::default() }
     }
 
     pub fn mode(&self) -> Mode {
         *self.mode.lock()
+    }
+
+    /// Returns once every push that Redis had sent before the call is delivered.
+    pub async fn flush(&self) -> Result<()> {
+        let connections = self.connections.lock().clone();
+        ensure!(!connections.is_empty(), "there is no connection for pushes");
+        for mut connection in connections {
+            redis::cmd("PING").exec_async(&mut connection).await?;
+        }
+        Ok(())
     }
 
     pub async fn listen(self: Arc<Self>, link: Arc<Link>) {
@@ -99,6 +110,7 @@ impl Pushes {
             tokio::time::sleep(pause).await;
             let Err(error) = self.listen_until_broken(&link).await;
             tracing::debug!("no pushes from Redis: {error:#}");
+            self.connections.lock().clear();
             let worked = std::mem::take(&mut *self.mode.lock()) != Mode::Polling;
             pause = (if worked { Duration::ZERO } else { pause * 2 })
                 .clamp(Duration::from_millis(250), Duration::from_secs(30));
@@ -116,13 +128,12 @@ impl Pushes {
             connections.push(connection);
             weakest = weakest.min(mode);
         }
-        *self.mode.lock() = weakest;
         self.interests.iter().for_each(|interest| interest.bell.doubt());
+        *self.connections.lock() = connections;
+        *self.mode.lock() = weakest;
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            for connection in &mut connections {
-                redis::cmd("PING").exec_async(connection).await?;
-            }
+            self.flush().await?;
             ensure!(
                 addresses(&link.primaries().await?) == addresses(&primaries),
                 "the primaries changed"

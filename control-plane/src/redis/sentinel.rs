@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{StreamExt, stream::FuturesUnordered};
+use itertools::Itertools;
 use redis::IntoConnectionInfo;
 
 use super::link::{Link, plain, timeouts};
@@ -28,13 +29,8 @@ async fn ask(link: &Link, url: &str, name: &str) -> Result<Address> {
     })
 }
 
-/// The address that most of those who answer name. In a tie the `current` one stays.
-pub async fn elect(
-    link: &Link,
-    urls: &[String],
-    name: &str,
-    current: Option<String>,
-) -> Result<Address> {
+/// The address that most of those who answer name, or several in a tie.
+pub async fn most_named(link: &Link, urls: &[String], name: &str) -> Result<Vec<Address>> {
     let mut answers: FuturesUnordered<_> = urls.iter().map(|url| ask(link, url, name)).collect();
     let (mut votes, mut failures) = (BTreeMap::<Address, usize>::new(), Vec::new());
     while votes.values().all(|count| count * 2 <= urls.len()) {
@@ -44,10 +40,11 @@ pub async fn elect(
             None => break,
         }
     }
-    let winner = votes.into_iter().max_by_key(|((host, port), count)| {
-        (*count, current.as_deref() == Some(&format!("{host}:{port}")))
-    });
-    winner
+    ensure!(!votes.is_empty(), failures.into_iter().min().unwrap_or_default());
+    Ok(votes
+        .into_iter()
+        .max_set_by_key(|(_, count)| *count)
+        .into_iter()
         .map(|(address, _)| address)
-        .with_context(|| failures.into_iter().min().unwrap_or_default())
+        .collect())
 }

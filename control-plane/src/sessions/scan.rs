@@ -1,4 +1,4 @@
-//! Reads all sessions: at the start, and again whenever pushes may have been missed.
+//! Reads all sessions: at the start, and again whenever pushes may have been missed or Redis may have lost data.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -6,7 +6,10 @@ use std::{
 };
 
 use anyhow::Result;
-use sidegate_shared::{sessions::IdHash, time::now_ms};
+use sidegate_shared::{
+    sessions::{IdHash, Session},
+    time::now_ms,
+};
 use tokio::time::sleep;
 
 use super::Keeper;
@@ -30,9 +33,16 @@ impl Keeper {
                 break;
             }
         }
+        let mut connections = self.link.connections.load(Relaxed);
         loop {
+            if std::mem::replace(&mut connections, self.link.connections.load(Relaxed))
+                != connections
+            {
+                self.bell.doubt();
+            }
             if self.scanned_ms.load(Relaxed) <= self.bell.reliable_since_ms() {
                 let started = now_ms();
+                self.owes_tombstones.fetch_or(self.scanned_ms.load(Relaxed) > 0, Relaxed);
                 let scan = async {
                     self.reread(self.bell.reliable_since_ms(), true).await?;
                     self.scan(true).await
@@ -53,11 +63,12 @@ impl Keeper {
 
     /// Puts every session that Redis has now in the table. With `fresh`, those that it had are read again if they may have changed.
     pub(super) async fn gather(&self, plane: &Plane, fresh: bool) -> Result<()> {
-        if self.scanned_ms.load(Relaxed) > self.trusted_since_ms() {
+        let pushed = self.pushes.flush().await.is_ok();
+        if pushed && self.scanned_ms.load(Relaxed) > self.trusted_since_ms() {
             return self.catch_up(plane).await;
         }
         if fresh {
-            self.reread(self.trusted_since_ms(), false).await?;
+            self.reread(now_ms(), false).await?;
         }
         self.scan(false).await
     }
@@ -69,7 +80,7 @@ impl Keeper {
         Ok(())
     }
 
-    /// Reads every session that is not known yet.
+    /// Reads every session that is not known yet, and deletes the entries of dead ids.
     async fn scan(&self, paced: bool) -> Result<()> {
         let (before, after) = self.settings.key_parts().unwrap_or_default();
         let pattern = format!("{}*{}", glob_escaped(before), glob_escaped(after));
@@ -81,9 +92,17 @@ impl Keeper {
                 let mut step = redis::cmd("SCAN");
                 step.arg(cursor).arg("MATCH").arg(&pattern).arg("COUNT").arg(BATCH);
                 (cursor, keys) = step.query_async::<(u64, _)>(&mut primary).await?;
-                let ids = keys.iter().filter_map(|key| self.id_in(key));
-                let unknown: Vec<_> =
-                    ids.filter(|id| self.table.get(IdHash::of(id)).is_none()).collect();
+                let mut unknown = Vec::new();
+                for id in keys.iter().filter_map(|key| self.id_in(key)) {
+                    match self.table.get(IdHash::of(id)) {
+                        None => unknown.push(id),
+                        // It could outlast its tombstone.
+                        Some(Session::Dead) => {
+                            self.link.query(redis::cmd("DEL").arg(self.key(id))).await?
+                        }
+                        Some(_) => {}
+                    }
+                }
                 self.read_batch(&unknown, started).await?;
                 if cursor == 0 {
                     break;

@@ -113,7 +113,11 @@ impl Connection {
             (socket, unread) =
                 Box::pin(http1::serve(self.client(Mode::Http1)?, socket, unread, header_size))
                     .await?;
-            while request_line::skip_blank_lines(&unread).is_empty() {
+            // A few blank lines are no request, and more must not keep the connection open.
+            for _ in 0..3 {
+                if !request_line::skip_blank_lines(&unread).is_empty() {
+                    break;
+                }
                 let Some(bytes) = self.next_bytes(&mut socket, false).await else { break 'serving };
                 unread = bytes;
             }

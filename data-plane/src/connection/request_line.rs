@@ -21,8 +21,7 @@ impl RequestLine {
             return None;
         }
         self.0.extend_from_slice(bytes);
-        let mut method =
-            skip_blank_lines(&self.0).iter().take_while(|&&byte| byte != b' ').peekable();
+        let mut method = self.0.iter().take_while(|&&byte| byte != b' ').peekable();
         let is_request = method.peek().is_some() && method.take(32).all(u8::is_ascii_uppercase);
         if is_request
             && !bytes.is_empty()
@@ -42,7 +41,6 @@ pub fn skip_blank_lines(bytes: &[u8]) -> &[u8] {
 }
 
 fn first_line(bytes: &[u8]) -> Option<&[u8]> {
-    let bytes = skip_blank_lines(bytes);
     Some(&bytes[..memchr::memchr(b'\n', bytes)?])
 }
 
@@ -59,7 +57,7 @@ fn escaped(bytes: &[u8]) -> Option<Vec<u8>> {
     if !method.iter().all(u8::is_ascii_uppercase) || !version.starts_with(b"HTTP/1.") {
         return None;
     }
-    let start = bytes.len() - skip_blank_lines(bytes).len() + method.len() + 1;
+    let start = method.len() + 1;
     let (mut out, is_utf8) = (bytes[..start].to_vec(), str::from_utf8(target).is_ok());
     for &byte in target {
         if is_refused(byte) || !(is_utf8 || byte.is_ascii()) {

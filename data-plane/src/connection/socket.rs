@@ -83,6 +83,7 @@ impl Watched {
     pub fn new(socket: Socket, unread: Bytes, client: Rc<Client>) -> Self {
         let mut line = RequestLine::default();
         let is_http1 = client.activity.mode.get() == Mode::Http1;
+        let unread = unread.slice_ref(skip_blank_lines(&unread));
         let unread = is_http1.then(|| line.take(&unread)).flatten().unwrap_or(unread);
         Self { socket, unread, client, line }
     }

@@ -41,6 +41,19 @@ fn a_logout_outlasts_a_redis_that_comes_back_late_without_it() {
 }
 
 #[test]
+fn a_logout_that_redis_loses_in_a_quick_restart_is_written_back() {
+    for settings in ["", NO_PUSHES] {
+        let (mut redis, site) = with_alice(settings);
+        redis.call("SAVE");
+        site.control.ok("session revoke --user alice");
+        redis.restart();
+        eventually("it is stored again", || {
+            is_stored_as_dead(&redis) && !redis.query::<bool>("EXISTS session:a")
+        });
+    }
+}
+
+#[test]
 fn a_session_can_be_ended_while_redis_is_out_of_memory() {
     let (redis, site) = with_alice("");
     redis.call("CONFIG SET maxmemory 1");

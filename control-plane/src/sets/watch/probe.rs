@@ -3,11 +3,20 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
-use sidegate_shared::table::Table;
+use sidegate_shared::{table::Table, time::now_ms};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Watcher;
 use crate::redis::link::script;
+
+/// ARGV are the marker that was last written, and the time. Starting from the time keeps it above any old copy's.
+const RAISE: &str = r"
+local stored = tonumber(redis.call('GET', KEYS[1]) or 0)
+if stored < tonumber(ARGV[1]) then return 0 end
+local raised = math.max(stored + 1, tonumber(ARGV[2]))
+redis.call('SET', KEYS[1], string.format('%.0f', raised))
+return raised
+";
 
 impl Watcher {
     /// Three cheap reads, which notice most changes and any loss of data.
@@ -57,19 +66,14 @@ impl Watcher {
 
     /// Raises the marker, unless it shows a loss. It is written after the members that it vouches for, so it cannot outlive them.
     pub(super) async fn mark(&mut self) {
-        const RAISE: &str = "if tonumber(redis.call('GET', KEYS[1]) or 0) < tonumber(ARGV[1]) then return 0 end return redis.call('SET', KEYS[1], ARGV[1] + 1) and 1";
-        let raised =
-            self.link.query::<bool>(script(RAISE, &[&self.marker_key]).arg(self.note.marker)).await;
+        let mut raise = script(RAISE, &[&self.marker_key]);
+        let raised = self.link.query(raise.arg(self.note.marker).arg(now_ms())).await;
         let summary = format!(
             "the marker of the set {:?} cannot be written, so a loss of data may go unseen",
             self.set.key
         );
-        self.note.marker += u64::from(
-            self.plane.problems.track(
-                &format!("redis marker of {}", self.set.key),
-                &summary,
-                raised,
-            ) == Some(true),
-        );
+        let topic = format!("redis marker of {}", self.set.key);
+        self.note.marker =
+            self.note.marker.max(self.plane.problems.track(&topic, &summary, raised).unwrap_or(0));
     }
 }

@@ -9,8 +9,6 @@ spec:
   replicas: {{ .Values.replicas }}
   serviceName: {{ .Release.Name }}-pods
   podManagementPolicy: Parallel
-  # Before an update stops the next pod, the new one copies the journal, and DNS caches drop its old address.
-  minReadySeconds: 30
   selector:
     matchLabels: {{- include "sidegate.labels" . | nindent 6 }}
   template:
@@ -78,6 +76,9 @@ spec:
           # and with Redis down, new sidecars would find no control plane to give them the last state.
           readinessProbe:
             httpGet: { path: /healthz, port: ops }
+            # Before an update stops the next pod, this one copies the journal, and DNS caches drop its old address.
+            # With parallel pods, some versions of Kubernetes ignore minReadySeconds.
+            initialDelaySeconds: {{ if gt (int .Values.replicas) 1 }}30{{ else }}0{{ end }}
             periodSeconds: 5
             timeoutSeconds: 3
           livenessProbe:
