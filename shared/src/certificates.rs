@@ -75,6 +75,8 @@ impl TlsFiles {
             self.pairs.iter().map(|(cert, key)| certified_key(cert, key)).collect::<Result<_>>()?;
         let mut config = builder.with_cert_resolver(Arc::new(ByName(keys)));
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        // Without tickets, rustls lets only the last hundred or so clients resume.
+        config.ticketer = aws_lc_rs::Ticketer::new()?;
         Ok(Arc::new(config))
     }
 }

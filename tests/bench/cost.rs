@@ -37,13 +37,6 @@ pub const FORWARDED: Load = Load {
     seconds: 1,
 };
 
-/// With OpenSSL's own defaults, so that it offers X25519 as browsers do, whatever curves this host prefers.
-fn client(program: &str) -> Command {
-    let mut command = Command::new(program);
-    command.env("OPENSSL_CONF", "/dev/null");
-    command
-}
-
 /// Returns the number of requests, all of which got the expected kind of answer.
 pub fn wrk(bench: &Bench, peer: &Peer<'_>, load: Load) -> f64 {
     let url = format!(
@@ -52,7 +45,7 @@ pub fn wrk(bench: &Bench, peer: &Peer<'_>, load: Load) -> f64 {
         if load.scheme == "https" { peer.tls } else { peer.plain },
         load.path
     );
-    let mut wrk = client("wrk");
+    let mut wrk = Command::new("wrk");
     wrk.args([
         "-t1",
         &format!("-d{}s", load.seconds),
@@ -80,27 +73,18 @@ pub fn wrk(bench: &Bench, peer: &Peer<'_>, load: Load) -> f64 {
     totals[0]
 }
 
-/// h2load cannot vary a header, so all requests are from one client.
-fn h2load(peer: &Peer<'_>) -> f64 {
-    let mut h2load = client("h2load");
-    h2load.args([
-        "-n",
-        "50000",
-        "-c",
-        "16",
-        "-m",
-        "8",
-        "-H",
-        "x-forwarded-for: 192.0.2.1",
-        "-H",
-        "accept-language: en-US,en;q=0.9",
-    ]);
+/// h2load cannot vary a header, so all requests are from one client. It offers the curve that browsers do.
+fn h2load(peer: &Peer<'_>, requests: u32, flags: &[&str], protocol: &str) -> f64 {
+    let mut h2load = Command::new("h2load");
+    h2load.args(["-n", &requests.to_string(), "-c", "16", "--groups", "X25519"]).args(flags);
+    h2load.args(["-H", "x-forwarded-for: 192.0.2.1", "-H", "accept-language: en-US,en;q=0.9"]);
     let report = output(&mut wrapped(
         &LOAD_CORE,
         h2load.arg(format!("https://{}{}", peer.tls, FORWARDED.path)),
     ));
-    assert!(report.contains("50000 2xx") && report.contains("protocol: h2"), "{report}");
-    50_000.0
+    let expected = [&format!("{requests} 2xx"), &format!("protocol: {protocol}"), "Key: X25519"];
+    assert!(expected.iter().all(|words| report.contains(words)), "{report}");
+    requests.into()
 }
 
 pub fn write_clients(bench: &Bench) {
@@ -193,16 +177,12 @@ pub fn protocols(bench: &Bench) {
     compare(bench, "HTTP/1.1 over TLS", |peer| {
         wrk(bench, peer, Load { scheme: "https", ..FORWARDED })
     });
-    compare(bench, "HTTP/2 over TLS", h2load);
+    compare(bench, "HTTP/2 over TLS", |peer| h2load(peer, 50_000, &["-m", "8"], "h2"));
     compare(bench, "A new connection each", |peer| {
         wrk(bench, peer, Load { connection: "close", ..FORWARDED })
     });
     compare(bench, "A new TLS connection each", |peer| {
-        wrk(
-            bench,
-            peer,
-            Load { scheme: "https", connection: "close", connections: 16, ..FORWARDED },
-        )
+        h2load(peer, 3000, &["--h1", "-H", "connection: close"], "http/1.1")
     });
     compare(bench, "1 MiB bodies", |peer| {
         wrk(bench, peer, Load { path: "/large", connections: 8, ..FORWARDED })

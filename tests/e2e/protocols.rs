@@ -220,6 +220,24 @@ fn tls_serves_both_versions_by_name_and_drops_a_banned_peer_before_the_handshake
 }
 
 #[test]
+fn a_tls_session_is_resumed_however_many_clients_came_between() {
+    let (site, authority) = (Site::new(""), Authority::default());
+    let identity = authority.issue("shop.example");
+    let flags = ["--tls-cert", &identity.cert, "--tls-key", &identity.key];
+    let sidecar = Node::sidecar_with(&site.control.url(), &flags).ready();
+    let visit = |flag: &str| {
+        let mut client = Command::new("openssl");
+        client.args(["s_client", "-tls1_2", "-connect", &sidecar.address.to_string(), flag]);
+        output(client.arg(sidecar.path("session")))
+    };
+    visit("-sess_out");
+    let crowd =
+        ["--h1", "-n", "300", "-H", "connection: close", &format!("https://{}", sidecar.address)];
+    Outcome::of(Command::new("h2load").args(crowd)).expect(0, "300 2xx");
+    assert!(visit("-sess_in").contains("Reused,"));
+}
+
+#[test]
 fn a_new_certificate_is_picked_up_and_no_request_fails() {
     let (site, authority) = (Site::new(""), Authority::default());
     let (live, renewed) = (authority.issue("old.example"), authority.issue("new.example"));
