@@ -62,8 +62,8 @@ fn p99(proxy: SocketAddr, each_ms: usize) -> f64 {
 fn during(
     updaters: usize,
     update: impl Fn(u32) + Sync,
-    measure: impl FnOnce() -> f64,
-) -> (f64, f64) {
+    measure: impl FnOnce() -> String,
+) -> (String, f64) {
     let (done, count, started) = (AtomicBool::new(false), AtomicU32::new(0), Instant::now());
     thread::scope(|scope| {
         for _ in 0..updaters {
@@ -98,21 +98,22 @@ pub fn latency(bench: &Bench) {
         &format!("The 99th percentile in ms, at {each_ms},000 requests a second"),
         &[&[""], &NAMES[..]].concat(),
     );
-    let all: Vec<Vec<_>> =
-        (0..rounds).map(|_| peers.iter().map(|peer| p99(peer.plain, each_ms)).collect()).collect();
-    println!(
-        "| No updates | {} |",
-        (0..peers.len())
-            .map(|index| format!("{:.2}", median(all.iter().map(|round| round[index]))))
-            .collect::<Vec<_>>()
-            .join(" | ")
-    );
 
     let (control, sidecar) = site(bench, &bench.banned, "1", PROXY_CORE[2]);
     // In a fleet the control plane and its callers have hosts of their own. Here they get the time that is left over.
     output(Command::new("chrt").args(["-aip", "0", &control.process.id().to_string()]));
     let (admin, memory) = (control.admin(), sidecar.process.memory("VmRSS"));
-    let measure = || median((0..3).map(|_| p99(sidecar.address, each_ms)));
+    // Only Sidegate gets the updates. The peers show what sharing two cores with that work costs.
+    let proxies: Vec<_> =
+        [sidecar.address].into_iter().chain(peers[1..].iter().map(|peer| peer.plain)).collect();
+    let measure = || {
+        let all: Vec<Vec<_>> = (0..rounds)
+            .map(|_| proxies.iter().map(|&proxy| p99(proxy, each_ms)).collect())
+            .collect();
+        let cell = |index: usize| format!("{:.2}", median(all.iter().map(|round| round[index])));
+        (0..proxies.len()).map(cell).collect::<Vec<_>>().join(" | ")
+    };
+    println!("| No updates | {} |", measure());
     let started = Instant::now();
     let ban = |number: u32| {
         sleep(
@@ -126,7 +127,7 @@ pub fn latency(bench: &Bench) {
         RUNTIME.block_on(admin.clone().add_bans(request)).unwrap();
     };
     let (millis, rate) = during(4, ban, measure);
-    println!("| During {rate:.0} bans a second | {millis:.2} | | | |");
+    println!("| During {rate:.0} bans a second | {millis} |");
     let lists = [1 << 27, 0].map(|first| {
         let file = bench.folder.path().join(format!("list-{first}"));
         fs::write(&file, grpc::addresses(first..first + bench.banned.len() as u32).join("\n"))
@@ -139,20 +140,7 @@ pub fn latency(bench: &Bench) {
         output(&mut wrapped(&["chrt", "-i", "0"], &import));
     };
     let (millis, rate) = during(1, swap, measure);
-    println!("| While the whole list is swapped every {:.1} s | {millis:.2} | | | |", 1.0 / rate);
-    // What is left is the time for which a worker has to wait, and not for its core.
-    for thread in fs::read_dir(format!("/proc/{}/task", sidecar.process.id())).unwrap() {
-        let thread = thread.unwrap();
-        if fs::read_to_string(thread.path().join("comm"))
-            .is_ok_and(|name| !name.starts_with("worker"))
-        {
-            let _ = Command::new("chrt").args(["-ip", "0"]).arg(thread.file_name()).status();
-        }
-    }
-    println!(
-        "| The same, with the worker first in line for its core | {:.2} | | | |",
-        during(1, swap, measure).0
-    );
+    println!("| While the whole list is swapped every {:.1} s | {millis} |", 1.0 / rate);
     sleep(Duration::from_secs(5));
     let cpu = sidecar.process.cpu();
     sleep(Duration::from_secs(20));
