@@ -60,7 +60,7 @@ impl Keeper {
         };
         match (&pointer, self.table.get(hash)) {
             (None, Some(Session::Moved)) => {
-                _ = self.table.bury(Tombstone { hash, moved: false, until_ms: 0 })
+                self.table.bury(Tombstone { hash, moved: false, until_ms: 0 })
             }
             (None, _) => {}
             (Some(_), Some(Session::Moved)) => {

@@ -33,16 +33,18 @@ impl Keeper {
                 break;
             }
         }
-        let mut connections = self.link.connections.load(Relaxed);
+        let (mut connections, mut last_doubt) = (self.link.connections.load(Relaxed), None);
         loop {
             if std::mem::replace(&mut connections, self.link.connections.load(Relaxed))
                 != connections
             {
                 self.bell.doubt();
             }
-            if self.scanned_ms.load(Relaxed) <= self.bell.reliable_since_ms() {
+            // Also in the first round, since Redis may have restarted after the tombstones were read.
+            let doubt = self.bell.reliable_since_ms();
+            self.owes_tombstones.fetch_or(last_doubt.replace(doubt) != Some(doubt), Relaxed);
+            if self.scanned_ms.load(Relaxed) <= doubt {
                 let started = now_ms();
-                self.owes_tombstones.fetch_or(self.scanned_ms.load(Relaxed) > 0, Relaxed);
                 let scan = async {
                     self.reread(self.bell.reliable_since_ms(), true).await?;
                     self.scan(true).await

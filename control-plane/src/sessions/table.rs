@@ -100,18 +100,16 @@ impl Table {
         session
     }
 
-    /// Returns whether that is news.
-    pub fn bury(&self, tombstone: Tombstone) -> bool {
+    pub fn bury(&self, tombstone: Tombstone) {
         let (state, Tombstone { hash, until_ms, moved }) = (&mut *self.state.lock(), tombstone);
         state.untrack(hash);
         match state.map.get(hash) {
-            Some(Session::Dead) => return false,
-            Some(Session::Moved) if moved => return false,
+            Some(Session::Dead) => return,
+            Some(Session::Moved) if moved => return,
             Some(Session::Moved) => {}
             _ => drop(state.tombstones.insert((until_ms, hash))),
         }
         self.change(state, hash, Some(tombstone.session()));
-        true
     }
 
     pub fn tombstones(&self) -> Vec<Tombstone> {

@@ -53,7 +53,7 @@ impl Keeper {
         }
         let now = now_ms();
         for &tombstone in remembered.iter().filter(|tombstone| tombstone.until_ms > now) {
-            self.owes_tombstones.fetch_or(self.table.bury(tombstone), Relaxed);
+            self.table.bury(tombstone);
         }
         Ok(())
     }

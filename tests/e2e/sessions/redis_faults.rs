@@ -1,6 +1,12 @@
 //! Sessions while Redis loses data, fills up, or says too little.
 
-use sidegate_harness::{redis::Redis, wait::eventually};
+use std::time::Duration;
+
+use sidegate_harness::{
+    redis::Redis,
+    relay::Relay,
+    wait::{eventually, throughout},
+};
 
 use crate::setup::{NO_PUSHES, Site, redis_at};
 
@@ -54,6 +60,15 @@ fn a_logout_that_redis_loses_in_a_quick_restart_is_written_back() {
 }
 
 #[test]
+fn a_logout_is_written_back_although_no_scan_has_finished_yet() {
+    let (mut redis, site) = with_alice("user default on nopass ~* &* +@all -scan");
+    redis.call("SAVE");
+    site.control.ok("session revoke a");
+    redis.restart();
+    eventually("it is stored again", || is_stored_as_dead(&redis));
+}
+
+#[test]
 fn a_session_can_be_ended_while_redis_is_out_of_memory() {
     let (redis, site) = with_alice("");
     redis.call("CONFIG SET maxmemory 1");
@@ -96,6 +111,20 @@ fn without_pushes_a_revoke_finds_a_session_whose_user_has_changed() {
     site.control.ok("session list");
     redis.call("HSET session:idle user erin");
     site.control.run("session revoke --user erin").expect(0, "Revoked 1 session");
+}
+
+#[test]
+fn a_revoke_finds_a_login_whose_push_is_still_on_its_way() {
+    let redis = Redis::start();
+    let link = Relay::to(redis.address);
+    let site = gated(&format!("redis://{}", link.address));
+    // The second round has pushes, and a scan that began after they did.
+    for user in ["erin", "frank"] {
+        throughout(1.5, "nobody is logged in", || !site.control.ok("session list").contains(user));
+        link.before("invalidate", || std::thread::sleep(Duration::from_millis(500)));
+        redis.call(&format!("HSET session:{user} user {user}"));
+        site.control.run(&format!("session revoke --user {user}")).expect(0, "Revoked 1 session");
+    }
 }
 
 #[test]
