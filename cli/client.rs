@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use itertools::Itertools;
 use sidegate_proto::{
     admin_client::AdminClient,
     connect::{Bearer, Secret, describe},
@@ -69,35 +70,50 @@ pub async fn call<T>(
     }
 }
 
-/// The first control plane that says it is active, or else any that answers.
+/// A control plane that answered and whether it is active, or why none did.
+type Probed = Result<(Channel, bool), Vec<String>>;
+
 async fn connect(common: &Common) -> Result<Channel> {
     let mut probes = JoinSet::new();
     for url in common.control.clone() {
-        let endpoint = common.client_tls().endpoint(&url)?;
+        let tls = common.client_tls();
+        let named = tls.endpoint(&url)?;
         probes.spawn(async move {
-            let outcome = timeout(PROBE_TIMEOUT, probe(endpoint))
-                .await
-                .unwrap_or_else(|_| Err(anyhow!("it does not answer")));
-            outcome.map_err(|error| format!("{url}: {}", error.root_cause()))
+            let mut probes = JoinSet::new();
+            for endpoint in in_time(url.clone(), tls.at_each_address(&named)).await? {
+                probes.spawn(in_time(url.clone(), probe(endpoint)));
+            }
+            best(probes).await
         });
     }
+    best(probes).await.map(|(channel, _)| channel).map_err(|failures| {
+        anyhow!("cannot reach a control plane ({}); start one with `sidegate up`, or check --control and its TLS flags", failures.iter().unique().join("; "))
+    })
+}
+
+async fn in_time<T>(url: String, step: impl Future<Output = Result<T>>) -> Result<T, Vec<String>> {
+    let outcome =
+        timeout(PROBE_TIMEOUT, step).await.unwrap_or_else(|_| Err(anyhow!("it does not answer")));
+    outcome.map_err(|error| vec![format!("{url}: {}", error.root_cause())])
+}
+
+/// The first control plane that says it is active, or else any that answers.
+async fn best(mut probes: JoinSet<Probed>) -> Probed {
     let (mut inactive, mut failures) = (None, Vec::new());
     // Once one has answered, the others get only a moment more, since one of them may be frozen.
     while let Ok(Some(probed)) = timeout(
-        if inactive.is_some() { Duration::from_millis(300) } else { PROBE_TIMEOUT * 2 },
+        if inactive.is_some() { Duration::from_millis(300) } else { PROBE_TIMEOUT * 3 },
         probes.join_next(),
     )
     .await
     {
-        match probed? {
-            Ok((channel, true)) => return Ok(channel),
-            Ok((channel, false)) => inactive = Some(channel),
-            Err(failure) => failures.push(failure),
+        match probed.map_err(|error| vec![error.to_string()])? {
+            Ok((channel, true)) => return Ok((channel, true)),
+            Ok(answered) => inactive = Some(answered),
+            Err(more) => failures.extend(more),
         }
     }
-    inactive.with_context(|| {
-        format!("cannot reach a control plane ({}); start one with `sidegate up`, or check --control and its TLS flags", failures.join("; "))
-    })
+    inactive.ok_or(failures)
 }
 
 async fn probe(endpoint: Endpoint) -> Result<(Channel, bool)> {

@@ -2,6 +2,7 @@
 //! each connection, so that tokens and certificates rotate without a restart.
 
 use std::{
+    collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
     time::Duration,
@@ -12,7 +13,7 @@ use tonic::{
     Request, Status,
     metadata::AsciiMetadataValue,
     service::Interceptor,
-    transport::{Certificate, ClientTlsConfig, Endpoint, Identity},
+    transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Uri},
 };
 
 /// The files behind an `https://` URL.
@@ -31,15 +32,31 @@ impl ClientTls {
             url.starts_with("http://") || url.starts_with("https://"),
             "control plane URL {url:?} must start with http:// or https://"
         );
-        let endpoint = Endpoint::from_shared(url.to_owned())
-            .with_context(|| format!("control plane URL {url:?}"))?
+        let url: Uri = url.parse().with_context(|| format!("control plane URL {url:?}"))?;
+        self.endpoint_at(&url, url.clone())
+    }
+
+    /// One for each address of the name, in a fixed order. A frozen control plane still accepts
+    /// connections, so taking the first address that does would never get past it.
+    pub async fn at_each_address(&self, named: &Endpoint) -> Result<Vec<Endpoint>> {
+        let (url, scheme) = (named.uri(), named.uri().scheme_str().unwrap_or_default());
+        let port = url.port_u16().unwrap_or(if scheme == "https" { 443 } else { 80 });
+        let addresses: BTreeSet<_> = tokio::net::lookup_host((host(url), port)).await?.collect();
+        ensure!(!addresses.is_empty(), "its name has no address");
+        let at = |address| self.endpoint_at(url, format!("{scheme}://{address}").parse()?);
+        addresses.into_iter().map(at).collect()
+    }
+
+    fn endpoint_at(&self, url: &Uri, address: Uri) -> Result<Endpoint> {
+        let endpoint = Endpoint::from(address)
+            .origin(url.clone())
             .connect_timeout(Duration::from_secs(2))
             .http2_keep_alive_interval(crate::HEARTBEAT)
             .keep_alive_timeout(crate::SILENCE);
-        if url.starts_with("http://") {
+        if url.scheme_str() == Some("http") {
             return Ok(endpoint);
         }
-        let mut tls = ClientTlsConfig::new().timeout(Duration::from_secs(2));
+        let mut tls = ClientTlsConfig::new().domain_name(host(url)).timeout(Duration::from_secs(2));
         tls = match &self.ca {
             Some(ca) => tls.ca_certificate(Certificate::from_pem(read(ca)?)),
             None => tls.with_native_roots(),
@@ -49,6 +66,10 @@ impl ClientTls {
         }
         endpoint.tls_config(tls).context("cannot set up TLS to the control plane")
     }
+}
+
+fn host(url: &Uri) -> &str {
+    url.host().unwrap_or_default().trim_matches(['[', ']'])
 }
 
 fn read(path: &Path) -> Result<String> {

@@ -7,7 +7,7 @@ use sidegate_harness::{
     grpc,
     http::{Connection, request},
     nginx::Nginx,
-    process::{free_address, wrapped},
+    process::{free_address, with_hosts},
     upstream::Upstream,
     wait::{eventually, throughout},
 };
@@ -177,34 +177,11 @@ fn a_name_gives_all_its_addresses_follows_dns_and_keeps_its_last_good_answer() {
     let control = control(&format!(
         "[services.shop]\nupstreams = [\"app.test:{port}\"]\ntrusted_proxies = [\"127.0.0.1\"]"
     ));
-    // Each sidecar has its own hosts file, and no other way to resolve a name.
     let [first, second] =
         ["127.0.0.2 app.test\n127.0.0.3 app.test\n", "127.0.0.3 app.test\n127.0.0.2 app.test\n"]
             .map(|hosts| {
-                let sidecar = Node::sidecar(&control.url(), |command, folder| {
-                    let files = [
-                        ("hosts", hosts),
-                        ("nsswitch.conf", "hosts: files\n"),
-                        ("host.conf", "multi on\n"),
-                    ];
-                    let mounts = files.map(|(name, content)| {
-                        fs::write(folder.join(name), content).unwrap();
-                        format!("mount --bind {}/{name} /etc/{name} && ", folder.display())
-                    });
-                    wrapped(
-                        &[
-                            "unshare",
-                            "--map-root-user",
-                            "--mount",
-                            "sh",
-                            "-c",
-                            &(mounts.concat() + "exec \"$@\""),
-                            "sh",
-                        ],
-                        &command,
-                    )
-                });
-                sidecar.ready()
+                Node::sidecar(&control.url(), |command, folder| with_hosts(hosts, folder, &command))
+                    .ready()
             });
     let clients = grpc::addresses(0..50);
     assert_eq!(choices(first.address, &clients), choices(second.address, &clients));

@@ -1,9 +1,9 @@
 //! An active control plane and a standby on one Redis.
 
 use sidegate_harness::{
-    fleet::{Node, control, run, shop},
+    fleet::{Node, Outcome, cli, control, run, shop},
     grpc::{self, RUNTIME},
-    process::{Signal, free_address},
+    process::{Signal, free_address, with_hosts},
     redis::Redis,
     relay::Relay,
     upstream::Upstream,
@@ -81,6 +81,26 @@ fn sidecars_move_on_from_a_control_plane_that_was_frozen() {
         || pair.first.process.signal(Signal::STOP),
         || pair.first.process.signal(Signal::CONT),
     );
+}
+
+#[test]
+fn one_name_leads_past_whichever_of_its_control_planes_is_frozen() {
+    let (redis, port, folder) =
+        (Redis::start(), free_address().port(), tempfile::tempdir().unwrap());
+    let config = shop(&[free_address()], &redis_at(&redis.url()));
+    let planes = [2, 3].map(|host| Node::control(&config, ([127, 0, 0, host], port).into(), &[]));
+    let (hosts, url) =
+        ("127.0.0.2 control.test\n127.0.0.3 control.test\n", format!("http://control.test:{port}"));
+    let sidecar =
+        Node::sidecar(&url, |command, folder| with_hosts(hosts, folder, &command)).ready();
+    for (frozen, other, client) in [(0, 1, "192.0.2.1"), (1, 0, "192.0.2.2")] {
+        planes[frozen].process.signal(Signal::STOP);
+        planes[other].await_ready();
+        let mut ban = with_hosts(hosts, folder.path(), &cli(&url));
+        Outcome::of(ban.args(["ban", "add", client, "--no-wait"])).expect(0, "");
+        eventually("the sidecar has the ban", || sidecar.status_for(client) == 403);
+        planes[frozen].process.signal(Signal::CONT);
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Follows the control plane's stream, and finds a control plane again whenever it breaks.
 
 use std::{
+    collections::BTreeSet,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -19,7 +20,7 @@ use sidegate_shared::{time::now_ms, update::Assembly};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tonic::{Code, Streaming};
+use tonic::{Code, Streaming, transport::Channel};
 
 use super::{
     disk,
@@ -42,6 +43,23 @@ pub struct Contact {
     pub name: String,
     /// Empty for the config's only service.
     pub service: String,
+}
+
+impl Contact {
+    /// Each round starts at another of the name's addresses.
+    async fn connect(&self, url: &str, round: usize) -> Result<Channel> {
+        let resolved = self.tls.at_each_address(&self.tls.endpoint(url)?).await;
+        let endpoints = resolved.map_err(|error| anyhow!("{error:#}; check --control"))?;
+        let mut causes = BTreeSet::new();
+        for endpoint in endpoints.iter().cycle().skip(round % endpoints.len()).take(endpoints.len())
+        {
+            match endpoint.clone().initial_stream_window_size(512 << 10).connect().await {
+                Ok(channel) => return Ok(channel),
+                Err(error) => causes.insert(anyhow::Error::from(error).root_cause().to_string()),
+            };
+        }
+        bail!("{}; start it, or correct --control", Vec::from_iter(causes).join(", "))
+    }
 }
 
 pub struct Follower {
@@ -82,11 +100,13 @@ impl Follower {
         let backoff = backoff.without_max_times().with_jitter();
         let (mut delays, mut progress, mut failures) = (backoff.build(), Progress::default(), 0);
         let (instance, started, mut errors) = (fastrand::u64(1..), Instant::now(), Vec::new());
-        for url in self.contact.urls.iter().cycle() {
+        for (attempt, url) in self.contact.urls.iter().cycle().enumerate() {
+            let round = attempt / self.contact.urls.len();
             let last_resort =
                 failures >= self.contact.urls.len() && started.elapsed() > OPEN_TIMEOUT;
             let opened = Instant::now();
-            let Err(error) = self.follow(url, instance, last_resort, &mut progress).await else {
+            let Err(error) = self.follow(url, round, instance, last_resort, &mut progress).await
+            else {
                 return;
             };
             self.sidecar.metrics.connected.store(false, Relaxed);
@@ -124,6 +144,7 @@ impl Follower {
     async fn follow(
         &self,
         url: &str,
+        round: usize,
         instance: u64,
         last_resort: bool,
         progress: &mut Progress,
@@ -141,13 +162,7 @@ impl Follower {
         let (reports, outbox) = mpsc::channel(8);
         send(&reports, report::Kind::Hello(hello)).await;
         let opening = async {
-            let endpoint = self.contact.tls.endpoint(url)?.initial_stream_window_size(512 << 10);
-            let channel = endpoint.connect().await.map_err(|error| {
-                anyhow!(
-                    "{}; start it, or correct --control",
-                    anyhow::Error::from(error).root_cause()
-                )
-            })?;
+            let channel = self.contact.connect(url, round).await?;
             let bearer =
                 self.contact.token.bearer().map_err(|error| anyhow!("{error:#}; {TOKEN_HINT}"))?;
             self.sidecar

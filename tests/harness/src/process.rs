@@ -55,6 +55,18 @@ pub fn wrapped(wrapper: &[&str], inner: &Command) -> Command {
     command
 }
 
+/// The same command with `folder/hosts` as its hosts file, and no other way to resolve a name.
+pub fn with_hosts(hosts: &str, folder: &Path, inner: &Command) -> Command {
+    let files =
+        [("hosts", hosts), ("nsswitch.conf", "hosts: files\n"), ("host.conf", "multi on\n")];
+    let mounts = files.map(|(name, content)| {
+        fs::write(folder.join(name), content).unwrap();
+        format!("mount --bind {}/{name} /etc/{name} && ", folder.display())
+    });
+    let script = mounts.concat() + "exec \"$@\"";
+    wrapped(&["unshare", "--map-root-user", "--mount", "sh", "-c", &script, "sh"], inner)
+}
+
 pub struct Process {
     child: Child,
     log: PathBuf,
