@@ -50,7 +50,8 @@ impl Scenes {
         if known.len() >= MAX_SCENES && !known.contains(scene) {
             plane.metrics.bound_reached(Bound::Scenes);
             return Err(Status::resource_exhausted(format!(
-                "there can be at most {MAX_SCENES} scenes"
+                "there can be at most {MAX_SCENES} scenes; remove those that are out of use from the Redis set {}",
+                link(plane)?.own_key("scenes")
             )));
         }
         known.insert(scene.to_owned());
@@ -74,6 +75,17 @@ impl Scenes {
                 );
                 *self.unwritten.lock().entry(slot).or_default() += sampled;
             }
+        }
+        Ok(())
+    }
+
+    /// The bound is on the scenes in Redis, whichever control plane put them there.
+    async fn recall(&self, link: &Link) -> Result<()> {
+        let key = link.own_key("scenes");
+        if link.query::<usize>(redis::cmd("SCARD").arg(&key)).await? != self.known.lock().len() {
+            let mut known: HashSet<String> = link.query(redis::cmd("SMEMBERS").arg(&key)).await?;
+            known.extend(self.unwritten.lock().keys().map(|(scene, ..)| scene.clone()));
+            *self.known.lock() = known;
         }
         Ok(())
     }
@@ -117,6 +129,8 @@ async fn query<T: FromRedisValue>(
 
 pub async fn keep_written(plane: Arc<Plane>, link: Arc<Link>) {
     loop {
+        // A failure matters only once there is something to write, and is reported then.
+        let _ = plane.scenes.recall(&link).await;
         tokio::time::sleep(Duration::from_secs(1)).await;
         plane.problems.track(
             "redis statistics",

@@ -1,25 +1,33 @@
 //! Hits and misses for each scene and day, on a real cluster.
 
 use sidegate_harness::{
-    fleet::{Outcome, cli},
+    fleet::{Node, Outcome, cli, control, shop},
     grpc::{self, RUNTIME},
+    process::free_address,
     redis::Redis,
     wait::eventually,
 };
 use sidegate_proto as pb;
+use tempfile::NamedTempFile;
 
 use crate::setup::{Site, redis_at};
 
+/// A file that holds `cache-token`, and the table that names it.
+fn cache_token() -> (NamedTempFile, String) {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, "cache-token").unwrap();
+    let table = format!("[[tokens]]\nname = 'app'\nrole = 'cache'\nfile = {:?}\n", file.path());
+    (file, table)
+}
+
 #[test]
 fn apps_and_sessions_are_counted_in_redis_hashes() {
-    let (nodes, token) = (Redis::cluster(), tempfile::NamedTempFile::new().unwrap());
-    std::fs::write(&token, "cache-token").unwrap();
+    let (nodes, (_file, token)) = (Redis::cluster(), cache_token());
     let config = |stats: &str| {
         let sessions = "[services.shop.sessions]\nkey = 'session:{id}'\nuser_field = 'user'";
         format!(
-            "{sessions}\n{}[[tokens]]\nname = 'app'\nrole = 'cache'\nfile = {:?}\n[stats]\ntime_zone = 'Pacific/Kiritimati'\n{stats}",
-            redis_at(&nodes[0].url()),
-            token.path()
+            "{sessions}\n{}{token}[stats]\ntime_zone = 'Pacific/Kiritimati'\n{stats}",
+            redis_at(&nodes[0].url())
         )
     };
     let anywhere = |line: &str| {
@@ -70,9 +78,30 @@ fn apps_and_sessions_are_counted_in_redis_hashes() {
     eventually("the sample shows unscaled", || {
         shows(&["pages", " 900 ", " 100 ", "90.0%", "10% sample"])
     });
-    site.control.write_config(&sidegate_harness::fleet::shop(
-        &[site.app.address],
-        &config("key_prefixes = ['s']"),
-    ));
+    site.control.write_config(&shop(&[site.app.address], &config("key_prefixes = ['s']")));
     site.control.await_status("would let a cache token read sessions");
+}
+
+#[test]
+fn the_bound_on_scenes_outlasts_a_restart_and_room_can_be_made() {
+    let (redis, (_file, token)) = (Redis::start(), cache_token());
+    let mut control = control(&shop(&[free_address()], &(redis_at(&redis.url()) + &token)));
+    let count = |control: &Node, scenes: std::ops::Range<u32>, hits| {
+        let counts = scenes.map(|n| pb::SceneCount { scene: format!("s{n}"), hits, misses: 0 });
+        let request = pb::CacheCountRequest { counts: counts.collect() };
+        RUNTIME
+            .block_on(grpc::cache(&control.url(), "cache-token").count(request))
+            .map_err(|status| status.message().to_owned())
+    };
+    // A call that is refused uses up no room.
+    count(&control, 2000..3001, 1).unwrap_err();
+    eventually("there is room for all", || count(&control, 0..1000, 1).is_ok());
+    eventually("they are stored", || redis.query::<usize>("SCARD sidegate:{bans}:scenes") == 1000);
+    control.restart();
+    control.await_ready();
+    eventually("one more is refused", || {
+        count(&control, 1000..1001, 0).is_err_and(|error| error.contains("sidegate:{bans}:scenes"))
+    });
+    redis.call("SREM sidegate:{bans}:scenes s0");
+    eventually("it fits", || count(&control, 1000..1001, 1).is_ok());
 }
