@@ -8,9 +8,13 @@ use sidegate_harness::{
     grpc::RUNTIME,
     http::request,
     process::free_address,
+    upstream::Upstream,
     wait::eventually,
 };
-use tokio::{net::TcpListener, time::sleep};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    time::sleep,
+};
 
 use crate::setup::{Site, curl};
 
@@ -62,6 +66,30 @@ fn a_grpc_stream_may_be_quiet_before_its_first_message() {
     grpc_call(&sidecar, "/slow", "200");
     grpc_call(&sidecar, "/slow -d message", "200");
     assert_eq!(sidecar.connect().send(request("POST", "/slow", &[], "x")).status(), 504);
+}
+
+#[test]
+fn a_body_that_ends_in_an_empty_frame_leaves_the_upstream_its_whole_read_timeout() {
+    let app = Upstream::new(|call| {
+        std::thread::sleep(Duration::from_secs(2));
+        call.answer(200, "")
+    });
+    let site = Site::before(app, "timeouts = { send = '1s' }");
+    let post = async |with_length: bool| {
+        let socket = TcpStream::connect(site.sidecar.address).await.unwrap();
+        let (mut client, connection) = h2::client::handshake(socket).await.unwrap();
+        tokio::spawn(connection);
+        let mut head = http::Request::post(site.sidecar.url() + "/").body(()).unwrap();
+        head.headers_mut().extend(with_length.then(|| (http::header::CONTENT_LENGTH, 1.into())));
+        let (answer, mut body) = client.send_request(head, false).unwrap();
+        body.send_data(Bytes::from("x"), false).unwrap();
+        if with_length {
+            eventually("the body has arrived", || !site.app.seen().is_empty());
+        }
+        body.send_data(Bytes::new(), true).unwrap();
+        answer.await.unwrap().status()
+    };
+    assert_eq!([true, false].map(|with_length| RUNTIME.block_on(post(with_length))), [200, 200]);
 }
 
 #[test]

@@ -193,6 +193,20 @@ fn the_journal_in_redis_does_not_grow_without_bound() {
 }
 
 #[test]
+fn a_long_journal_is_read_in_small_replies() {
+    let redis = Redis::with("client-output-buffer-limit normal 2mb 0 0");
+    let config = shop(&[free_address()], &redis_at(&redis.url()));
+    let (active, mut random) = (control(&config), fastrand::Rng::with_seed(1));
+    let address =
+        |_| format!("2001:db8:{}", [(); 6].map(|()| format!("{:x}", random.u16(..))).join(":"));
+    let targets: Vec<_> = (0..300_000).map(address).collect();
+    grpc::replace_list(&mut active.admin(), "big", &targets).unwrap();
+    assert!(redis.query::<u64>("MEMORY USAGE sidegate:{bans}:journal SAMPLES 0") > 3 << 20);
+    let standby = Node::control(&config, free_address(), &[]);
+    eventually("the standby has it", || standby.metric("sidegate_control_bans") == 300_000.0);
+}
+
+#[test]
 fn a_store_that_began_from_an_empty_redis_does_not_void_the_real_copy_of_a_set() {
     let mut redis = Redis::start();
     let mut site = stocked(&redis, UNTAGGED_SET);

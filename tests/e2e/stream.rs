@@ -4,11 +4,12 @@ use std::{fs, sync::atomic::Ordering::SeqCst};
 
 use sidegate_harness::{
     fleet::{Node, control, shop, sidecar},
-    grpc::{self, StreamClients},
+    grpc::{self, RUNTIME, StreamClients},
     process::{Signal, allow_many_files, free_address, wrapped},
     relay::Relay,
     wait::{eventually, throughout},
 };
+use sidegate_proto as pb;
 
 use crate::setup::{Site, meanwhile, steady_client};
 
@@ -115,6 +116,22 @@ fn a_store_from_a_backup_takes_an_epoch_above_the_sidecars() {
     site.control.restart();
     site.control.await_status("current");
     assert!(site.sidecar.metric("sidegate_snapshot_epoch") > epoch);
+}
+
+#[test]
+fn a_sidecar_cannot_use_up_the_epochs() {
+    let site = Site::new("");
+    let version = site.control.json("status")["version"].clone();
+    let store = version["store"].as_str().unwrap().to_owned();
+    let held = pb::Version { store, epoch: u64::MAX, sequence: 1 };
+    let hello = pb::Hello { name: "odd".into(), version: Some(held), ..Default::default() };
+    let (_reports, mut notices) =
+        RUNTIME.block_on(grpc::greet(&site.control.url(), hello)).unwrap();
+    let refusal = RUNTIME.block_on(notices.message()).unwrap_err();
+    assert!(refusal.message().contains("delete the sidecar's snapshot"), "{refusal}");
+    throughout(1.5, "the epoch stays", || {
+        site.control.json("status")["version"]["epoch"] == version["epoch"]
+    });
 }
 
 #[test]

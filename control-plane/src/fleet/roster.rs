@@ -240,3 +240,18 @@ impl Drop for Seat<'_> {
         self.update(|member| (member.connection, member.sessions) = (None, None));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_jump_of_the_clock_drops_no_sidecar_that_is_connected() {
+        let roster = Roster::default();
+        let seat = roster.seat(&Hello::default(), "shop").unwrap();
+        seat.update(|member| member.last_seen_ms -= 2 * REMEMBERED_MS);
+        assert_eq!(roster.changes_to(&Notes::default()).len(), 1);
+        drop(seat);
+        assert_eq!(roster.changes_to(&Notes::default()), []);
+    }
+}

@@ -170,6 +170,23 @@ fn after_a_failover_and_a_logout_both_ids_are_dead() {
 }
 
 #[test]
+fn a_slow_answer_does_not_put_back_an_id_that_was_replaced_meanwhile() {
+    let mut store = Store::new(2);
+    let (mut browser, first) = store.login("alice");
+    store.tomcats[first].process.kill();
+    let (mut tab, front) = (browser.clone(), store.front(0));
+    let slow = thread::spawn(move || tab.visit(front, "/shop/quirks/held", ""));
+    eventually("it was handed over, and is waiting", || store.redis[0].query("EXISTS held"));
+    assert_eq!(store.who(&mut browser, 0), "alice");
+    let handed_over = browser.clone();
+    browser.visit(front, "/shop/login.action", "user=bob");
+    eventually("the id of the handover is dead", || store.is_dead(&handed_over));
+    store.redis[0].call("RPUSH release 1");
+    let answer = slow.join().unwrap();
+    assert_eq!((answer.status(), answer.header("set-cookie")), (200, None));
+}
+
+#[test]
 fn a_handover_page_that_fails_is_explained_and_the_entry_is_untouched() {
     let mut store = Store::with(vec![Redis::start()], 2, |config| {
         config.replace("/shop/session\"", "/shop/quirks/fragile\"")

@@ -17,6 +17,10 @@ public class Quirks extends HttpServlet {
                 if (Redis.call("GET", "fragile") instanceof String status) response.setStatus(Integer.parseInt(status));
                 else Mirror.load(request.getSession());
             }
+            case "/held" -> {
+                Redis.call("SET", "held", "1");
+                Redis.call("BLPOP", "release", "60");
+            }
             default -> { }
         }
         response.getWriter().printf("id=%s header=%s link=%s", request.getRequestedSessionId(), request.getHeader("X-Sidegate-User"), response.encodeURL("/shop/account"));

@@ -15,7 +15,7 @@ use sidegate_proto::{
 };
 use tokio::{runtime::Runtime, sync::mpsc, task::JoinSet};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{service::interceptor::InterceptedService, transport::Channel};
+use tonic::{Streaming, service::interceptor::InterceptedService, transport::Channel};
 
 use crate::fleet::PROXY_TOKEN;
 
@@ -103,20 +103,20 @@ impl StreamClients {
     }
 }
 
-async fn follow(url: &str, number: usize, mut on_update: impl FnMut()) -> Option<()> {
+/// Opens a sidecar's stream.
+pub async fn greet(
+    url: &str,
+    hello: pb::Hello,
+) -> Option<(mpsc::Sender<pb::Report>, Streaming<pb::Notice>)> {
     let ((channel, bearer), (reports, outbox)) = (open(url, PROXY_TOKEN), mpsc::channel(8));
-    let send = async |kind| reports.send(pb::Report { kind: Some(kind) }).await.ok();
-    send(report::Kind::Hello(pb::Hello {
-        name: format!("client-{number}"),
-        instance: 1,
-        ..Default::default()
-    }))
-    .await?;
-    let mut notices = StreamClient::with_interceptor(channel, bearer)
-        .follow(ReceiverStream::new(outbox))
-        .await
-        .ok()?
-        .into_inner();
+    reports.send(pb::Report { kind: Some(report::Kind::Hello(hello)) }).await.ok()?;
+    let mut client = StreamClient::with_interceptor(channel, bearer);
+    Some((reports, client.follow(ReceiverStream::new(outbox)).await.ok()?.into_inner()))
+}
+
+async fn follow(url: &str, number: usize, mut on_update: impl FnMut()) -> Option<()> {
+    let hello = pb::Hello { name: format!("client-{number}"), instance: 1, ..Default::default() };
+    let (reports, mut notices) = greet(url, hello).await?;
     let (mut ack, mut heartbeat) = (pb::Ack::default(), tokio::time::interval(pb::HEARTBEAT));
     loop {
         tokio::select! {
@@ -127,6 +127,6 @@ async fn follow(url: &str, number: usize, mut on_update: impl FnMut()) -> Option
             }
             _ = heartbeat.tick() => {}
         }
-        send(report::Kind::Ack(ack.clone())).await?;
+        reports.send(pb::Report { kind: Some(report::Kind::Ack(ack.clone())) }).await.ok()?;
     }
 }
