@@ -32,7 +32,11 @@ pub async fn run(common: &Common, flags: Import) -> Result<()> {
     };
     let bar = ProgressBar::new_spinner().with_message(format!("Reading {name}"));
     bar.enable_steady_tick(std::time::Duration::from_millis(100));
-    let options = lists::Options { encoding: flags.encoding.clone(), column: flags.column.clone() };
+    let options = lists::Options {
+        encoding: flags.encoding.clone(),
+        column: flags.column.clone(),
+        targets_only: false,
+    };
     let reading = load(&flags)
         .map_err(anyhow::Error::from)
         .and_then(|bytes| Ok(lists::read(&bytes, &options)?));

@@ -85,7 +85,11 @@ async fn refresh(plane: &Plane, feed: &FeedConfig) -> Result<()> {
     let reading = block_in_place(|| {
         lists::read(
             &bytes,
-            &lists::Options { encoding: feed.encoding.clone(), column: feed.column.clone() },
+            &lists::Options {
+                encoding: feed.encoding.clone(),
+                column: feed.column.clone(),
+                targets_only: true,
+            },
         )
     })?;
     drop(bytes);

@@ -301,6 +301,11 @@ impl TargetSet {
         self.v4_addresses.len() + self.others.len()
     }
 
+    /// Those that hold more than one address, in no order.
+    pub fn ranges(&self) -> impl Iterator<Item = Target> {
+        self.others.iter().copied().filter(|target| target.first() != target.last())
+    }
+
     /// With repeats.
     pub fn into_sorted(mut self) -> impl Iterator<Item = Target> {
         self.v4_addresses.sort_unstable();

@@ -6,8 +6,8 @@ use itertools::Itertools;
 use serde_json::value::RawValue;
 
 use super::{
-    ADDRESS_NAMES, EXPIRY_NAMES, Label, NotAList, Options, REASON_NAMES, Reading, is_comment,
-    numbered, says_allow, simplified,
+    ADDRESS_NAMES, EXPIRY_NAMES, Label, MASK_NAMES, NotAList, Options, REASON_NAMES, Reading,
+    is_comment, is_mask, numbered, says_allow, simplified, with_mask,
 };
 use crate::target::Target;
 
@@ -123,8 +123,16 @@ impl Walker<'_> {
         let named = |names: &[&str]| {
             texts.iter().find(|(key, _)| names.contains(key)).map_or("", |(_, text)| text.as_str())
         };
+        let mask = texts.iter().find(|(key, text)| MASK_NAMES.contains(key) && is_mask(text));
+        let target = |address: &str| with_mask(address, mask.map_or("", |(_, mask)| mask));
+        // A CrowdSec decision calls the time that it has left its duration.
+        let expires = match named(&EXPIRY_NAMES) {
+            "" if !named(&["scenario", "origin", "scope"]).is_empty() => named(&["duration"]),
+            expires => expires,
+        };
         let mut addresses = texts
             .iter()
+            .filter(|&field| Some(field) != mask)
             .filter(|(key, _)| {
                 self.column.as_ref().map_or(ADDRESS_NAMES.contains(key), |column| column == key)
             })
@@ -160,12 +168,12 @@ impl Walker<'_> {
             _ if depth == 0 && fields.iter().any(is_error) => {
                 return Err(NotAList("this is an error message, not a list".to_owned()));
             }
-            _ if allows && addresses.len() + lists.len() > 0 => self.reading.allow_line(line),
-            [(_, text)] => self.reading.ban(
-                line,
-                text.parse::<Target>(),
-                Label::new(named(&REASON_NAMES), named(&EXPIRY_NAMES)),
-            )?,
+            _ if allows && addresses.len() + lists.len() > 0 => {
+                self.reading.allow_line(line, addresses.iter().flat_map(|(_, text)| target(text)))
+            }
+            [(_, text)] => {
+                self.reading.ban(line, target(text), Label::new(named(&REASON_NAMES), expires))?
+            }
             [] if !lists.is_empty() => {
                 lists.into_iter().try_for_each(|(_, list)| self.walk(list, depth + 1))?
             }
@@ -184,6 +192,11 @@ impl Walker<'_> {
     }
 }
 
+/// Of a string or a number.
 fn text_of(value: &RawValue) -> Option<String> {
-    value.get().starts_with('"').then(|| serde_json::from_str(value.get()).ok())?
+    match value.get().as_bytes().first()? {
+        b'"' => serde_json::from_str(value.get()).ok(),
+        b'0'..=b'9' => Some(value.get().to_owned()),
+        _ => None,
+    }
 }

@@ -1,21 +1,25 @@
 //! Lists with one statement a line: plain addresses, and the configs of nginx, Apache, ipset and TCP wrappers.
 
-use super::{Label, NotAList, Reading, is_comment, numbered, says_allow};
+use super::{Label, NotAList, Reading, is_comment, numbered, says_allow, simplified};
 use crate::target::{Target, TargetError};
 
 const MAX_TITLE_LINES: usize = 10;
 
 enum Statement<'a> {
     /// Servers take the first octets alone for a network.
-    Deny(Vec<&'a str>, &'a str),
-    Allow,
+    Deny(Vec<&'a str>, Result<Label, String>),
+    Allow(Vec<&'a str>),
+    /// Starts an nginx block whose lines give values to addresses, and says whether its name is that of an allowlist.
+    Values {
+        allows: bool,
+    },
     /// Part of the form, with no address of its own.
     Structure,
     Unsupported(&'static str),
 }
 
 pub(super) fn read(text: &str, reading: &mut Reading) -> Result<(), NotAList> {
-    let mut titles = Vec::new();
+    let (mut titles, mut in_allowlist) = (Vec::new(), false);
     for (number, line) in numbered(text) {
         if let Ok(target) = line.parse::<std::net::IpAddr>() {
             reading.ban(number, Ok::<_, TargetError>(target.into()), Ok(Label::default()))?;
@@ -23,12 +27,15 @@ pub(super) fn read(text: &str, reading: &mut Reading) -> Result<(), NotAList> {
         } else if let Some(statements) = directives(line) {
             for statement in statements {
                 match statement {
-                    Statement::Deny(targets, reason) => {
+                    Statement::Deny(targets, label) => {
                         targets.into_iter().try_for_each(|target| {
-                            reading.ban(number, partial(target), Label::new(reason, ""))
+                            reading.ban(number, partial(target), label.clone())
                         })?
                     }
-                    Statement::Allow => reading.allow_line(number),
+                    Statement::Allow(targets) => {
+                        reading.allow_line(number, targets.into_iter().flat_map(partial))
+                    }
+                    Statement::Values { allows } => in_allowlist = allows,
                     Statement::Structure => {}
                     Statement::Unsupported(why) => reading.unreadable.note(number, why),
                 }
@@ -36,7 +43,7 @@ pub(super) fn read(text: &str, reading: &mut Reading) -> Result<(), NotAList> {
         } else if reading.entries == 0 && titles.len() < MAX_TITLE_LINES && is_title(line) {
             titles.push(number);
         } else {
-            plain(number, line, reading)?;
+            plain(number, line, in_allowlist, reading)?;
         }
     }
     if reading.entries + reading.skipped.count == 0 && !titles.is_empty() {
@@ -60,7 +67,12 @@ pub(super) fn is_title(line: &str) -> bool {
 }
 
 /// A target, and then perhaps a comment or more columns.
-fn plain(number: usize, line: &str, reading: &mut Reading) -> Result<(), NotAList> {
+fn plain(
+    number: usize,
+    line: &str,
+    in_allowlist: bool,
+    reading: &mut Reading,
+) -> Result<(), NotAList> {
     let line = line.split('#').next().and_then(|code| code.split(" //").next()).unwrap_or_default();
     let mut cells =
         line.split([',', ';', '\t', '|']).map(str::trim).filter(|cell| !cell.is_empty());
@@ -78,8 +90,8 @@ fn plain(number: usize, line: &str, reading: &mut Reading) -> Result<(), NotALis
     let is_off = line.trim_end().ends_with(';')
         && matches!(rest[..], ["0" | "\"\"" | "''" | "no" | "off" | "false"]);
     let near = if words.is_empty() { 1 } else { 2 };
-    if target.is_ok() && (is_off || rest.iter().any(|cell| says_allow(cell))) {
-        reading.allow_line(number);
+    if target.is_ok() && (in_allowlist || is_off || rest.iter().any(|cell| says_allow(cell))) {
+        reading.allow_line(number, target);
     } else if target.is_ok() && rest.iter().take(near).any(|cell| cell.parse::<Target>().is_ok()) {
         reading.unreadable.note(number, "it has two addresses: write one a line or a range with a dash, or choose with --column");
     } else {
@@ -136,6 +148,12 @@ fn server_statement(statement: &str) -> Option<Statement<'_>> {
     let words: Vec<_> = statement.trim_end_matches([';', '}']).split_whitespace().collect();
     let lower: Vec<_> = words.iter().take(3).map(|word| word.to_lowercase()).collect();
     Some(match lower.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["geo" | "map", ..] if statement.ends_with('{') => Statement::Values {
+            allows: words
+                .iter()
+                .rfind(|word| word.starts_with('$'))
+                .is_some_and(|name| names_allowlist(name)),
+        },
         _ if statement.ends_with('{') => Statement::Structure,
         [] | ["ranges"] | ["default", _] | ["order" | "satisfy" | "create" | "flush", _, ..] => {
             Statement::Structure
@@ -143,14 +161,14 @@ fn server_statement(statement: &str) -> Option<Statement<'_>> {
         ["deny" | "allow", "all"] | ["deny" | "allow", "from", "all"] | ["require", "all", _] => {
             Statement::Structure
         }
-        ["allow", _, ..] | ["require", "ip", _] => Statement::Allow,
-        ["deny", "from", _] => Statement::Deny(words[2..].to_vec(), ""),
-        ["require", "not", "ip"] => Statement::Deny(words[3..].to_vec(), ""),
+        ["allow", _, ..] | ["require", "ip", _] => Statement::Allow(words),
+        ["deny", "from", _] => Statement::Deny(words[2..].to_vec(), Ok(Label::default())),
+        ["require", "not", "ip"] => Statement::Deny(words[3..].to_vec(), Ok(Label::default())),
         // nginx has no short form, so a missing octet there is a slip.
         ["deny", target] if target.parse::<Target>().is_err() => {
             Statement::Unsupported("deny takes one address or network")
         }
-        ["deny", _] => Statement::Deny(vec![words[1]], ""),
+        ["deny", _] => Statement::Deny(vec![words[1]], Ok(Label::default())),
         _ => return None,
     })
 }
@@ -161,15 +179,26 @@ fn ipset(line: &str) -> Option<Statement<'_>> {
     else {
         return None;
     };
-    if options.contains(&"nomatch")
-        || ["allow", "white", "trust"].iter().any(|word| set.to_lowercase().contains(word))
-    {
-        return Some(Statement::Allow);
+    if options.contains(&"nomatch") || names_allowlist(set) {
+        return Some(Statement::Allow(vec![target]));
     }
     if target.parse::<Target>().is_err() {
         return Some(Statement::Unsupported("only sets of addresses and networks can be read"));
     }
-    Some(Statement::Deny(vec![target], comment.split('"').nth(1).unwrap_or_default()))
+    let left = options.array_windows().find_map(|&[option, seconds]| {
+        (option == "timeout" && seconds != "0").then(|| format!("{seconds}s"))
+    });
+    let reason = comment.split('"').nth(1).unwrap_or_default();
+    Some(Statement::Deny(vec![target], Label::new(reason, &left.unwrap_or_default())))
+}
+
+/// The name of a set or a variable, such as `$trusted` but not `$untrusted`.
+fn names_allowlist(name: &str) -> bool {
+    let name = simplified(name);
+    ["allow", "white", "trust"]
+        .iter()
+        .filter_map(|word| name.split_once(word))
+        .any(|(before, _)| !["dis", "not", "un"].iter().any(|negation| before.ends_with(negation)))
 }
 
 /// A short form needs its trailing dot here, or "Version: 1.2" would be a ban.
@@ -196,7 +225,9 @@ fn wrappers(line: &str) -> Option<Statement<'_>> {
     let has_address =
         clients.iter().any(|client| *client == "ALL" || (is_wrappers_address(client)));
     (is_name && is_list && has_address).then(|| match () {
-        () if says_allow(daemons) || options.split(':').any(says_allow) => Statement::Allow,
+        () if says_allow(daemons) || options.split(':').any(says_allow) => {
+            Statement::Allow(clients)
+        }
         () if clients.iter().any(|client| client.eq_ignore_ascii_case("except")) => {
             Statement::Unsupported("EXCEPT cannot be read: list the bans alone")
         }
@@ -211,6 +242,6 @@ fn wrappers(line: &str) -> Option<Statement<'_>> {
         {
             Statement::Unsupported("it is neither a ban nor a comment")
         }
-        () => Statement::Deny(clients, ""),
+        () => Statement::Deny(clients, Ok(Label::default())),
     })
 }

@@ -3,12 +3,14 @@
 //! Each form is read by its own rules. Nothing becomes a ban just because it looks like an address.
 
 mod json;
+mod label;
 mod lines;
 mod table;
 #[cfg(test)]
 mod tests;
 
 use std::{
+    cmp::Reverse,
     collections::BTreeMap,
     fs::File,
     io::{self, Read},
@@ -16,13 +18,17 @@ use std::{
 };
 
 use encoding_rs::{Encoding, UTF_8};
+use itertools::Itertools;
 
-use crate::{table::TargetSet, target::Target, time::Expiry};
+pub use self::label::{Label, MAX_REASON_BYTES};
+use crate::{
+    table::TargetSet,
+    target::{Target, TargetError},
+};
 
 /// The most that one file, feed, watched set or list may hold.
 pub const MAX_ENTRIES: usize = 20_000_000;
 pub const MAX_BYTES: u64 = 1 << 30;
-pub const MAX_REASON_BYTES: usize = 1000;
 /// Past this, remarks are only counted.
 const MAX_REMARKS: usize = 1000;
 
@@ -32,18 +38,13 @@ pub struct Options {
     pub encoding: Option<String>,
     /// A name or a number from 1; or two of them around a dash, for the ends of a range.
     pub column: Option<String>,
+    /// Reasons and expiry times are not kept, so they need not be readable.
+    pub targets_only: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct NotAList(String);
-
-/// What a list says about its entries, apart from their targets.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Label {
-    pub reason: String,
-    pub expires: Option<Expiry>,
-}
 
 #[derive(Debug, Default, serde::Serialize)]
 pub struct Remarks {
@@ -59,6 +60,9 @@ pub struct Reading {
     pub unreadable: Remarks,
     /// Lines that allow an address, and titles.
     pub skipped: Remarks,
+    /// What those lines allow, each with its line's number.
+    allowed: Vec<(Target, usize)>,
+    targets_only: bool,
 }
 
 pub const TOO_LARGE: &str = "it is larger than 1 GiB, which is the limit";
@@ -103,7 +107,7 @@ pub fn read(bytes: &[u8], options: &Options) -> Result<Reading, NotAList> {
                 .to_owned(),
         ));
     }
-    let mut reading = Reading::default();
+    let mut reading = Reading { targets_only: options.targets_only, ..Reading::default() };
     if json::is_json(&start) {
         json::read(&text, options, &mut reading)?;
     } else if let Some(layout) = table::Layout::detect(&text, options)? {
@@ -111,6 +115,7 @@ pub fn read(bytes: &[u8], options: &Options) -> Result<Reading, NotAList> {
     } else {
         lines::read(&text, &mut reading)?;
     }
+    reading.find_exceptions();
     Ok(reading)
 }
 
@@ -130,7 +135,7 @@ impl Reading {
         target: Result<Target, impl ToString>,
         label: Result<Label, String>,
     ) -> Result<(), NotAList> {
-        match (target, label) {
+        match (target, if self.targets_only { Ok(Label::default()) } else { label }) {
             (Ok(target), Ok(label)) => {
                 self.groups.entry(label).or_default().insert(target);
                 self.entries += 1;
@@ -146,32 +151,32 @@ impl Reading {
         Ok(())
     }
 
-    fn allow_line(&mut self, line: usize) {
+    fn allow_line(&mut self, line: usize, targets: impl IntoIterator<Item = Target>) {
         self.skipped
             .note(line, "it allows an address, so it is not a ban; see `sidegate allow add`");
+        let room = MAX_ENTRIES - self.allowed.len();
+        self.allowed.extend(targets.into_iter().take(room).map(|target| (target, line)));
     }
-}
 
-impl Label {
-    pub fn new(reason: &str, expires: &str) -> Result<Self, String> {
-        if reason.contains(char::REPLACEMENT_CHARACTER) {
-            return Err(
-                "the reason is not UTF-8: give --encoding, such as gbk or windows-1252".to_owned()
-            );
+    /// A line that allows part of a banned network cannot be skipped, or its addresses would be refused.
+    fn find_exceptions(&mut self) {
+        let mut allowed = std::mem::take(&mut self.allowed);
+        allowed.sort_unstable();
+        let bans = self.groups.values().flat_map(TargetSet::ranges).filter(|_| !allowed.is_empty());
+        let mut bans = bans.sorted_unstable().peekable();
+        // Of the bans that start at or before a target, the one that ends last.
+        let (mut widest, mut found) = (None::<Target>, Vec::new());
+        for &(target, line) in &allowed {
+            let starting = bans.peeking_take_while(|ban| ban.first() <= target.first());
+            widest = starting.chain(widest).max_by_key(|ban| (ban.last(), Reverse(ban.first())));
+            let covers = |ban: &Target| *ban != target && ban.last() >= target.last();
+            found.extend(widest.filter(covers).map(|ban| (line, target, ban)));
         }
-        if reason.len() > MAX_REASON_BYTES {
-            return Err(format!("the reason is longer than {MAX_REASON_BYTES} bytes"));
+        for (line, target, ban) in found.into_iter().sorted_unstable() {
+            self.unreadable.note(line, format!(
+                "it excepts {target} from the ban of {ban}, which a list cannot do: run `sidegate allow add {target}`, and leave this line out"
+            ));
         }
-        let expires = match expires.trim() {
-            "" | "never" => None,
-            text => {
-                let time: jiff::Timestamp = text.parse().map_err(|_| {
-                    format!("expiry {text:?}: write it with its offset, as in 2027-01-31T12:00:00Z")
-                })?;
-                Some(Expiry(time.as_millisecond().max(1).unsigned_abs()))
-            }
-        };
-        Ok(Self { reason: reason.to_owned(), expires })
     }
 }
 
@@ -208,7 +213,41 @@ const REASON_NAMES: [&str; 10] = [
     "原因",
     "备注",
 ];
-const EXPIRY_NAMES: [&str; 1] = ["expiresat"];
+const EXPIRY_NAMES: [&str; 9] = [
+    "expiresat",
+    "expireat",
+    "expires",
+    "expire",
+    "expiry",
+    "expiration",
+    "until",
+    "validuntil",
+    "banneduntil",
+];
+const MASK_NAMES: [&str; 9] = [
+    "mask",
+    "netmask",
+    "subnetmask",
+    "masklen",
+    "prefixlength",
+    "prefixlen",
+    "prefix",
+    "cidr",
+    "bits",
+];
+
+/// A prefix length or a dotted mask, which some lists keep apart from its address.
+fn is_mask(text: &str) -> bool {
+    let text = text.trim().trim_start_matches('/');
+    text.parse::<u8>().is_ok() || (text.starts_with("255.") && !text.contains('/'))
+}
+
+fn with_mask(address: &str, mask: &str) -> Result<Target, TargetError> {
+    match mask.trim().trim_start_matches('/') {
+        mask if mask.is_empty() || address.contains('/') => address.parse(),
+        mask => format!("{address}/{mask}").parse(),
+    }
+}
 
 /// Whether a word, such as the value of an `action` column, says that its address is welcome.
 fn says_allow(word: &str) -> bool {

@@ -4,8 +4,8 @@ use csv::{ReaderBuilder, StringRecord};
 use itertools::Itertools;
 
 use super::{
-    ADDRESS_NAMES, EXPIRY_NAMES, Label, NotAList, Options, REASON_NAMES, Reading, is_comment,
-    lines, looks_like_formula, numbered, says_allow, simplified,
+    ADDRESS_NAMES, EXPIRY_NAMES, Label, MASK_NAMES, NotAList, Options, REASON_NAMES, Reading,
+    is_comment, is_mask, lines, looks_like_formula, numbered, says_allow, simplified, with_mask,
 };
 use crate::target::Target;
 
@@ -22,6 +22,7 @@ pub(super) struct Layout {
     first: usize,
     /// The other end of a range.
     last: Option<usize>,
+    mask: Option<usize>,
     reason: Option<usize>,
     expires: Option<usize>,
 }
@@ -109,20 +110,21 @@ impl Layout {
         // An address with a port is no ban, but its column competes.
         let is_address =
             |cell: &str| is_target(cell) || cell.trim().parse::<std::net::SocketAddr>().is_ok();
-        let is_mostly_addresses = |&column: &usize| {
+        let is_mostly = |column: usize, is_such: &dyn Fn(&str) -> bool| {
             let filled = sample
                 .iter()
                 .filter_map(|row| row.get(column))
                 .filter(|cell| !cell.trim().is_empty())
                 .collect_vec();
             !filled.is_empty()
-                && filled.iter().filter(|cell| is_address(cell)).count() * 2 >= filled.len()
+                && filled.iter().filter(|cell| is_such(cell)).count() * 2 >= filled.len()
         };
+        let name = |column: usize| header.get(column).map_or("", String::as_str);
+        let mask = (0..width)
+            .find(|&column| MASK_NAMES.contains(&name(column)) && is_mostly(column, &is_mask));
         let columns = (0..width)
-            .filter(|&column| {
-                !header.get(column).is_some_and(|name| REASON_NAMES.contains(&name.as_str()))
-            })
-            .filter(is_mostly_addresses)
+            .filter(|&column| Some(column) != mask && !REASON_NAMES.contains(&name(column)))
+            .filter(|&column| is_mostly(column, &is_address))
             .collect_vec();
         let is_tabular =
             (header.len() > 1 && width > 1) || columns.iter().any(|&column| column > 0);
@@ -130,7 +132,6 @@ impl Layout {
             return Ok(None);
         }
 
-        let name = |column: usize| header.get(column).map_or("", String::as_str);
         let is_range = |first, last| {
             RANGE_NAMES.iter().any(|(a, b)| name(first).contains(a) && name(last).contains(b))
         };
@@ -175,6 +176,7 @@ impl Layout {
             titles,
             first,
             last,
+            mask,
             reason: named(&REASON_NAMES),
             expires: named(&EXPIRY_NAMES),
         }))
@@ -201,12 +203,16 @@ impl Layout {
                 }
                 continue;
             }
+            let target = match self.last.filter(|&last| !cell(Some(last)).trim().is_empty()) {
+                Some(_) => format!("{}-{}", cell(Some(self.first)), cell(self.last)).parse(),
+                None => with_mask(cell(Some(self.first)), cell(self.mask)),
+            };
             if row
                 .iter()
                 .enumerate()
                 .any(|(column, cell)| Some(column) != self.reason && says_allow(cell))
             {
-                reading.allow_line(number);
+                reading.allow_line(number, target);
                 continue;
             }
             // An open quote would otherwise hide the rows that it swallows.
@@ -220,12 +226,6 @@ impl Layout {
                 reading.unreadable.note(number, "a quote is not closed");
                 continue;
             }
-            let target = match self.last.filter(|&last| !cell(Some(last)).trim().is_empty()) {
-                Some(_) => {
-                    format!("{}-{}", cell(Some(self.first)), cell(self.last)).parse::<Target>()
-                }
-                None => cell(Some(self.first)).parse(),
-            };
             let reason = cell(self.reason);
             let reason = reason
                 .strip_prefix('\'')

@@ -4,6 +4,7 @@ use itertools::Itertools;
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::{Options, Reading, read};
+use crate::time::now_ms;
 
 const THREE: &str = "198.51.100.9 203.0.113.0/24 2001:db8:5::/48";
 
@@ -22,7 +23,11 @@ fn reading(text: &str) -> Reading {
 }
 
 /// 192.0.2.0/24 appears only where it is not a ban.
-const FORMS: [&str; 14] = [
+const FORMS: [&str; 18] = [
+    "geo $remote_addr $allowed {\n 192.0.2.0/24 1;\n}\ngeo $not_allowed {\n 198.51.100.9 1;\n 203.0.113.0/24 1;\n 2001:db8:5::/48 1;\n}\n",
+    "network,prefix\n198.51.100.9,\n203.0.113.0,24\n2001:db8:5::,/48\n",
+    "IP;Netmask\n198.51.100.9;255.255.255.255\n203.0.113.0;255.255.255.0\n2001:db8:5::/48;\n",
+    "[{\"ip\": \"198.51.100.9\"}, {\"ip\": \"203.0.113.0\", \"prefix\": 24}, {\"network\": \"2001:db8:5::\", \"cidr\": \"48\"}]",
     "# mirror at 192.0.2.1\n198.51.100.9\n\n203.0.113.0/24  # was 192.0.2.2\n2001:DB8:5::/48",
     "Blocked visitors\nIP\n198.51.100.9\n203.0.113.0/24\n[2001:db8:5::]/48\n",
     "; Expires: Sat, 02 Jan 2027 09:00:00 GMT\n198.51.100.9/32 ; A1\n203.0.113.0/24 ; A2\n2001:db8:5::/48 ; A3\n",
@@ -146,8 +151,11 @@ fn what_is_not_a_list_or_is_ambiguous_is_refused() {
     for column in ["src", "1"] {
         assert_eq!(
             targets(
-                read(two.as_bytes(), &Options { column: Some(column.into()), encoding: None })
-                    .unwrap()
+                read(
+                    two.as_bytes(),
+                    &Options { column: Some(column.into()), ..Options::default() }
+                )
+                .unwrap()
             ),
             "198.51.100.9"
         );
@@ -155,10 +163,55 @@ fn what_is_not_a_list_or_is_ambiguous_is_refused() {
 }
 
 #[test]
+fn an_exception_from_a_ban_is_not_dropped() {
+    for (text, line) in [
+        ("allow 203.0.113.5;\nallow 192.0.2.1;\ndeny 203.0.113.0/24;\n", 1),
+        ("geo $bad {\n 203.0.0.0/16 1;\n 203.0.1.0/24 1;\n 203.0.113.0/25 0;\n ::1 0;\n}\n", 4),
+        ("add bad 2001:db8::/32\nadd bad 2001:db8::1 nomatch\nadd bad 192.0.2.1 nomatch\n", 2),
+        ("ip,action\n203.0.113.0/24,deny\n203.0.113.5,allow\n203.0.0.0/8,allow\n", 3),
+        ("{\"ip\": \"203.0.113.0/24\"}\n{\"ip\": \"203.0.113.5\", \"action\": \"allow\"}\n", 2),
+    ] {
+        let unreadable = reading(text).unreadable.lines;
+        assert!(
+            matches!(&unreadable[..], [(at, cause)] if *at == line && cause.contains("allow add")),
+            "{text}: {unreadable:?}"
+        );
+    }
+}
+
+#[test]
+fn a_ban_that_ends_is_never_made_permanent() {
+    let (now, hour) = (now_ms(), 3_600_000);
+    let (in_2099, soon) =
+        (4_070_908_800_000..=4_070_908_800_000, now + hour - 1000..=now + 2 * hour);
+    for (text, when) in [
+        ("ip,Expires\n198.51.100.9,2099-01-01T00:00:00Z\n", &in_2099),
+        ("ip,valid_until\n198.51.100.9,4070908800\n", &in_2099),
+        ("{\"ip\": \"198.51.100.9\", \"expiry\": 4070908800000}", &in_2099),
+        ("ip,expiration\n198.51.100.9,1h0m1.5s\n", &soon),
+        ("ip,expiration\n198.51.100.9,-5m\n", &(1..=now)),
+        ("{\"value\": \"198.51.100.9\", \"scope\": \"Ip\", \"duration\": \"1h\"}", &soon),
+        ("add bad 198.51.100.9 timeout 3600 comment \"timeout 1\"\n", &soon),
+    ] {
+        let expires = reading(text).groups.into_keys().next().and_then(|label| label.expires);
+        assert!(expires.is_some_and(|expiry| when.contains(&expiry.0)), "{text}: {expires:?}");
+    }
+    assert_eq!(
+        reading("add bad 198.51.100.9 timeout 0").groups.keys().next().unwrap().expires,
+        None
+    );
+    let vague = "ip,expires\n198.51.100.9,1/2/2099\n";
+    assert_eq!(reading(vague).unreadable.count, 1);
+    let for_a_feed = Options { targets_only: true, ..Options::default() };
+    assert_eq!(targets(read(vague.as_bytes(), &for_a_feed).unwrap()), "198.51.100.9");
+}
+
+#[test]
 fn a_reason_in_another_encoding_is_asked_about_and_then_kept() {
     let gbk = b"ip,reason\n198.51.100.9,\xc5\xc0\xb3\xe6\n";
     assert!(read(gbk, &Options::default()).unwrap().unreadable.lines[0].1.contains("--encoding"));
-    let reading = read(gbk, &Options { encoding: Some("gbk".into()), column: None }).unwrap();
+    let reading =
+        read(gbk, &Options { encoding: Some("gbk".into()), ..Options::default() }).unwrap();
     assert_eq!(reading.groups.keys().next().unwrap().reason, "爬虫");
 }
 

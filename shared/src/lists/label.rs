@@ -1,0 +1,55 @@
+//! What a list says about its entries, apart from their targets.
+
+use std::time::Duration;
+
+use crate::time::{Expiry, millis, now_ms, parse_duration};
+
+pub const MAX_REASON_BYTES: usize = 1000;
+/// As a number of seconds since 1970 it is in 2001, and as milliseconds so is a thousand times it.
+const BILLION: u64 = 1_000_000_000;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Label {
+    pub reason: String,
+    pub expires: Option<Expiry>,
+}
+
+impl Label {
+    pub fn new(reason: &str, expires: &str) -> Result<Self, String> {
+        if reason.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(
+                "the reason is not UTF-8: give --encoding, such as gbk or windows-1252".to_owned()
+            );
+        }
+        if reason.len() > MAX_REASON_BYTES {
+            return Err(format!("the reason is longer than {MAX_REASON_BYTES} bytes"));
+        }
+        Ok(Self { reason: reason.to_owned(), expires: expiry(expires.trim())? })
+    }
+}
+
+/// A time with its offset, a Unix time, or the time that is left.
+fn expiry(text: &str) -> Result<Option<Expiry>, String> {
+    // In whole seconds, so that entries with the same time left share a label.
+    let after = |left: Duration| now_ms() / 1000 * 1000 + millis(left);
+    let unix_ms = match (text, text.parse::<u64>()) {
+        ("" | "never" | "0", _) => return Ok(None),
+        (_, Ok(seconds)) if (BILLION..10 * BILLION).contains(&seconds) => seconds * 1000,
+        (_, Ok(ms)) if (BILLION..10 * BILLION).contains(&(ms / 1000)) => ms,
+        _ if let Ok(time) = text.parse::<jiff::Timestamp>() => {
+            time.as_millisecond().max(1).unsigned_abs()
+        }
+        _ if let Ok(left) = parse_duration(text) => after(left),
+        _ if text == "0s"
+            || text.strip_prefix('-').is_some_and(|ago| parse_duration(ago).is_ok()) =>
+        {
+            1
+        }
+        _ => {
+            return Err(format!(
+                "expiry {text:?}: write it with its offset, as in 2027-01-31T12:00:00Z, or as the time left, as in 4h"
+            ));
+        }
+    };
+    Ok(Some(Expiry(unix_ms)))
+}
