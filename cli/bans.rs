@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use sidegate_proto as pb;
+use sidegate_shared::target::Target;
 
 use crate::{
     client::{call, pages},
@@ -96,6 +97,14 @@ async fn add(common: &Common, kind: Kind, request: pb::AddRequest) -> Result<()>
         summary += &format!("; {} already there for at least as long", done.unchanged);
     }
     let mut text = Text::done(&summary, done.enforcement.as_ref());
+    for written in &request.targets {
+        if let Some((address, _)) = written.split_once('/')
+            && let [Ok(address), Ok(network)] = [address, written].map(str::parse::<Target>)
+            && address.first() != network.first()
+        {
+            text.line(format!("{written} is the whole network {network}."));
+        }
+    }
     if !done.allowed.is_empty() {
         text.line("These allow entries outrank it, so their addresses are still served:");
         table(&mut text, &done.allowed);

@@ -237,3 +237,15 @@ fn adding_redis_brings_the_embedded_bans_along() {
     site.control.stop();
     assert_eq!(control(&config).ok("ban export"), "192.0.2.1\n192.0.2.2\n");
 }
+
+#[test]
+fn a_longer_ban_keeps_the_reason_unless_it_has_its_own() {
+    let site = Site::new("");
+    site.control
+        .run("ban add 192.0.2.7/24 --for 1h --reason fraud")
+        .expect(0, "is the whole network 192.0.2.0/24");
+    for (flags, reason) in [("--for 2h", "fraud"), ("--for 3h --reason spam", "spam")] {
+        site.control.run(&format!("ban add 192.0.2.0/24 {flags}")).expect(0, "Added 1 ban");
+        assert_eq!(site.control.json("why 192.0.2.1")["bans"][0]["reason"], reason);
+    }
+}

@@ -115,7 +115,7 @@ impl Addition {
                     );
                 } else if let Some(hazard) = hazard {
                     return Err(Status::failed_precondition(format!(
-                        "{target}: {hazard}; use --force if you mean it; nothing was changed"
+                        "{target}: {hazard}; if you mean it, give --force, or force in the API; nothing was changed"
                     )));
                 } else {
                     targets.insert(target);
@@ -176,7 +176,7 @@ impl Addition {
             )));
         }
 
-        let (mut renewed, mut unchanged) = (BTreeMap::new(), 0);
+        let mut unchanged = 0;
         let entries = block_in_place(|| {
             let records = self.records(turn.stamp, &call.author);
             if replace {
@@ -186,20 +186,21 @@ impl Addition {
                 self.response.removed = (old.live_count(now) - unchanged) as u64;
                 return records;
             }
+            let mut renewed = BTreeMap::new();
             // A shorter entry never cuts a longer one short. That one is stamped anew, so that no older removal undoes this call.
             Table::from_sorted(records.iter().map(|(target, record)| {
-                match old.live(target, now).filter(|old| old.expires >= record.expires) {
-                    Some(longer) => {
+                let (kept, reason) = match old.live(target, now) {
+                    Some(longer) if longer.expires >= record.expires => {
                         unchanged += 1;
-                        (
-                            target,
-                            Arc::clone(renewed.entry(longer).or_insert_with(|| {
-                                Arc::new(Record { stamp: turn.stamp, ..longer.clone() })
-                            })),
-                        )
+                        (longer, &longer.reason)
                     }
-                    None => (target, record.clone()),
-                }
+                    Some(shorter) if record.reason.is_empty() => (&**record, &shorter.reason),
+                    _ => return (target, record.clone()),
+                };
+                let renew = || {
+                    Arc::new(Record { stamp: turn.stamp, reason: reason.clone(), ..kept.clone() })
+                };
+                (target, Arc::clone(renewed.entry((kept, reason)).or_insert_with(renew)))
             }))
         });
         (self.response.added, self.response.unchanged) =
