@@ -132,6 +132,17 @@ fn nothing_is_published_until_every_set_was_read() {
 }
 
 #[test]
+fn with_redis_down_a_last_state_that_lacks_a_set_is_not_served() {
+    let mut control = control(&shop(&[free_address()], ""));
+    control.stop();
+    let redis = redis_at(&format!("redis://{}", free_address()));
+    control.write_config(&shop(&[free_address()], &(redis + UNTAGGED_SET)));
+    control.restart();
+    let sidecar = Node::sidecar_with(&control.url(), &[]);
+    throughout(6.0, "it is not ready", || !sidecar.is_ready());
+}
+
+#[test]
 fn a_wrong_password_is_named_but_never_shown() {
     let redis = Redis::with("user app on >hunter2 ~* &* +@all");
     redis.call("SADD deny:ips 192.0.2.1");

@@ -148,9 +148,7 @@ impl Rounds<'_> {
         }
         let reported = plane.roster.newest_reported();
         match &view.version {
-            None if sets.iter().any(|set| view.notes.get(Topic::Set, &set.key).is_none()) => {
-                return Ok(());
-            }
+            None if !view.has_read_every_set() => return Ok(()),
             None => {
                 plane.roster.restore(&view.notes);
                 activate(plane.engine.turn().await, None).await?;
@@ -192,6 +190,10 @@ impl Rounds<'_> {
                 .all(topic)
                 .filter(|(key, _)| view.config.layer_of(&source(key.to_string())).is_none())
             {
+                tracing::warn!(
+                    "{} has left the config, so its bans are lifted",
+                    source(key.to_owned())
+                );
                 turn.change.notes.set(topic, key, turn.stamp, None);
                 turn.change.lists.insert(
                     source(key.to_owned()),

@@ -70,6 +70,15 @@ impl Config {
 }
 
 impl View {
+    /// Until then nothing may be published, or the members of a set would be served.
+    pub fn has_read_every_set(&self) -> bool {
+        self.config
+            .blacklist
+            .redis_sets
+            .iter()
+            .all(|set| self.notes.get(Topic::Set, &set.key).is_some())
+    }
+
     /// The lists that count, each with the layer that it feeds.
     pub fn sources(&self) -> impl Iterator<Item = (&Source, &List, Layer)> {
         self.lists

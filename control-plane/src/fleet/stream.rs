@@ -123,6 +123,7 @@ async fn offer_last_state(plane: &Plane, hello: &Hello, outbox: &Outbox) -> Resu
     let view = plane.engine.view();
     let wanted = hello.last_resort
         && hello.version.is_none()
+        && view.has_read_every_set()
         && matches!(plane.engine.role(), Role::CutOff(_));
     let Some(store) = view.notes.get(Topic::Store, "id").filter(|_| wanted) else { return Ok(()) };
     let seal = Seal {
