@@ -84,6 +84,7 @@ pub fn report(plane: &Plane) -> pb::StatusResponse {
         plane.keepers.borrow().clone(),
     );
     let keepers = || keepers.iter().flat_map(|keepers| keepers.all());
+    problems.extend(keepers().filter_map(|keeper| keeper.suspicion()));
     let watch_mode = keepers()
         .map(|keeper| keeper.watch_mode())
         .chain(watchers.map(|watchers| watchers.pushes.mode()))

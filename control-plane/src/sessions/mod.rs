@@ -180,6 +180,16 @@ impl Keeper {
         self.table.live_count()
     }
 
+    /// A slip in `key` or `user_field` looks like visitors who have not logged in, and shows nowhere else.
+    pub fn suspicion(&self) -> Option<String> {
+        let (service, key) = (&self.service, self.key("ID"));
+        let field = self.settings.user_field.iter().map(|field| format!(" with a field {field:?}"));
+        self.table.has_only_missed().then(|| format!(
+            "no session id of service {service} has been a login yet: if users cannot log in, check that the app writes {key}{}",
+            field.collect::<String>()
+        ))
+    }
+
     fn key(&self, id: &str) -> String {
         let (before, after) = self.settings.key_parts().unwrap_or_default();
         format!("{before}{id}{after}")

@@ -35,6 +35,8 @@ struct State {
     interner: Interner,
     /// The first scan is done.
     complete: bool,
+    /// Whether any id that was read was a login; `None` before the first.
+    found_login: Option<bool>,
 }
 
 #[derive(Clone)]
@@ -74,6 +76,10 @@ impl Table {
         self.state.lock().live.len()
     }
 
+    pub fn has_only_missed(&self) -> bool {
+        self.state.lock().found_login == Some(false)
+    }
+
     /// Records what Redis holds for an id, and returns how the id stands. A tombstone outranks any entry.
     pub fn learn(&self, id: &str, hash: IdHash, entry: Option<Entry>) -> Option<Session> {
         let (state, now) = (&mut *self.state.lock(), now_ms());
@@ -81,6 +87,7 @@ impl Table {
         if matches!(known, Some(Session::Moved | Session::Dead)) {
             return known;
         }
+        state.found_login = state.found_login.max(Some(entry.is_some()));
         let moved_from = state.untrack(hash).and_then(|old| old.moved_from);
         let expires_ms = entry.as_ref().and_then(|entry| entry.ttl).map(|ttl| now + millis(ttl));
         let session =

@@ -128,6 +128,18 @@ fn a_revoke_finds_a_login_whose_push_is_still_on_its_way() {
 }
 
 #[test]
+fn status_says_where_logins_are_looked_for_until_one_is_found() {
+    let redis = Redis::start();
+    redis.call("HSET sess:a user alice");
+    let site = gated(&redis.url());
+    assert_eq!(status(&site, "a"), 401);
+    site.control.await_status("writes session:ID with a field \"user\"");
+    redis.call("HSET session:a user alice");
+    assert_eq!([status(&site, "a"), status(&site, "b")], [200, 401]);
+    assert!(!site.control.ok("status").contains("session:ID"));
+}
+
+#[test]
 fn a_cluster_whose_nodes_do_not_know_their_addresses_is_scanned() {
     let nodes = Redis::cluster();
     nodes
