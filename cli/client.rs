@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use itertools::Itertools;
 use sidegate_proto::{
     admin_client::AdminClient,
-    connect::{Bearer, Secret, describe},
+    connect::{Bearer, Secret, describe, describe_connecting, describe_first_call},
 };
 use tokio::{task::JoinSet, time::timeout};
 use tonic::{
@@ -35,11 +35,12 @@ pub async fn call<T>(
     let secret = flags.find(common)?;
     loop {
         let channel = connect(common).await?;
-        let bearer = secret.bearer().with_context(|| {
-            format!(
+        let bearer = secret.bearer().with_context(|| match flags.given() {
+            Some(_) => "the admin token cannot be used".to_owned(),
+            None => format!(
                 "no admin token: {}, or give the control plane's --state-dir",
                 flags.how_to_give()
-            )
+            ),
         })?;
         let status = match make(
             AdminClient::with_interceptor(channel, bearer).max_decoding_message_size(64 << 20),
@@ -117,11 +118,11 @@ async fn best(mut probes: JoinSet<Probed>) -> Probed {
 }
 
 async fn probe(endpoint: Endpoint) -> Result<(Channel, bool)> {
-    let channel = endpoint.connect().await?;
+    let channel = endpoint.connect().await.map_err(|error| anyhow!(describe_connecting(error)))?;
     let health = HealthClient::new(channel.clone())
         .check(HealthCheckRequest::default())
         .await
-        .map_err(|status| anyhow!(describe(&status)))?;
+        .map_err(|status| anyhow!(describe_first_call(&status)))?;
     Ok((channel, health.into_inner().status() == ServingStatus::Serving))
 }
 

@@ -8,7 +8,7 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use sidegate_proto::connect::{ClientTls, Secret};
 use sidegate_shared::state_folder;
 use tonic::transport::Uri;
@@ -89,8 +89,10 @@ impl TokenFlags<'_> {
         if let Some(secret) = self.given() {
             return Ok(secret);
         }
-        let local = common.control.iter().all(|url| loopback_address(url).is_some());
-        ensure!(local, "a control plane on another host needs a token: {}", self.how_to_give());
+        if let Some(url) = common.control.iter().find(|url| loopback_address(url).is_none()) {
+            common.client_tls().endpoint(url)?;
+            bail!("a control plane on another host needs a token: {}", self.how_to_give());
+        }
         self.generated_path(common).map(Secret::File)
     }
 

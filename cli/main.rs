@@ -55,7 +55,8 @@ fn main() -> ExitCode {
         .build()
         .map(|runtime| {
             let outcome = runtime.block_on(run(cli));
-            runtime.shutdown_background();
+            // Shutting it down would wait for blocking calls, or make tasks that return from one panic.
+            std::mem::forget(runtime);
             outcome
         });
     match outcome.unwrap_or_else(|error| Err(error.into())) {

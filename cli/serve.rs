@@ -164,6 +164,16 @@ pub async fn up(common: &Common, flags: flags::Up) -> Result<()> {
         _ => None,
     };
     let listen = listen.context("`up` needs --control to be one http:// URL on loopback; for a fleet, run `sidegate control`")?;
+    let own = flags.sidecar.listen;
+    let is_own = |upstream: &String| {
+        loopback_address(upstream).is_some_and(|address| {
+            address == own || (own.ip().is_unspecified() && address.port() == own.port())
+        })
+    };
+    ensure!(
+        !flags.upstream.iter().any(is_own),
+        "the sidecar listens on {own}, so it would forward to itself: give --upstream your server's address, or change --listen"
+    );
     let demo = flags.upstream.is_empty() && flags.config.is_none();
     let upstreams =
         if demo { vec![welcome::serve_page().await?.to_string()] } else { flags.upstream };
@@ -190,15 +200,20 @@ pub async fn up(common: &Common, flags: flags::Up) -> Result<()> {
     };
     let stop_control = CancellationToken::new();
     let control = tokio::spawn(control_plane::start(options, stop_control.clone()).await?);
-    let tls = !flags.sidecar.tls_cert.is_empty();
-    let running = data_plane::start(sidecar_options(common, flags.sidecar, false)?).await?;
-    if !running.has_snapshot() {
-        tracing::warn!(
-            "clients get 503 until the control plane is active; `sidegate status` says what it lacks"
-        );
-    }
-    welcome::print(common, running.address, tls, demo)?;
-    running.serve_until(stop).await;
+    let serving = async {
+        let tls = !flags.sidecar.tls_cert.is_empty();
+        let running = data_plane::start(sidecar_options(common, flags.sidecar, false)?).await?;
+        if !running.has_snapshot() {
+            tracing::warn!(
+                "clients get 503 until the control plane is active; `sidegate status` says what it lacks"
+            );
+        }
+        welcome::print(common, running.address, tls, demo)?;
+        running.serve_until(stop).await;
+        Ok(())
+    };
+    let served = serving.await;
     stop_control.cancel();
-    Ok(control.await?)
+    control.await?;
+    served
 }

@@ -25,6 +25,9 @@ pub fn routes(plane: Arc<Plane>) -> Router {
             let handler = async |State(plane): State<Arc<Plane>>, method: Method, uri: Uri, headers: HeaderMap, body: Result<Bytes, BytesRejection>| {
                 let body = match body {
                     Ok(body) => body,
+                    Err(rejection) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
+                        return error(rejection.status(), "a body can have 2 MB: send the targets in parts, or use `sidegate ban import`");
+                    }
                     Err(rejection) => return error(rejection.status(), &rejection.body_text()),
                 };
                 answer(async { AdminService(plane).$method(request(&method, &uri, headers, &body)?).await }.await)

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use tonic::{
-    Request, Status,
+    Code, Request, Status,
     metadata::AsciiMetadataValue,
     service::Interceptor,
     transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Uri},
@@ -126,5 +126,28 @@ pub fn describe(status: &Status) -> String {
     match anyhow::Chain::new(status).skip(1).last() {
         Some(cause) => cause.to_string(),
         None => status.message().to_owned(),
+    }
+}
+
+/// Why a connection could not be made.
+pub fn describe_connecting(error: tonic::transport::Error) -> String {
+    match anyhow::Error::from(error).root_cause().to_string() {
+        cause if cause.contains("InvalidContentType") => {
+            "it does not speak TLS, so write http://".to_owned()
+        }
+        cause => cause,
+    }
+}
+
+/// A connection's first call is where a server of another kind shows.
+pub fn describe_first_call(status: &Status) -> String {
+    let cause = describe(status);
+    let is_foreign = matches!(status.code(), Code::Internal | Code::Unimplemented | Code::Unknown);
+    if is_foreign && !cause.contains("alert") {
+        format!(
+            "it does not answer as a control plane does, so the scheme or the port may be wrong: {cause}"
+        )
+    } else {
+        cause
     }
 }

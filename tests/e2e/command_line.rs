@@ -127,6 +127,12 @@ fn the_usual_mistakes_say_what_to_do() {
     .expect(1, "its own --state-dir");
     run(&format!("http://{}", free_address()), "status").expect(1, "start one with `sidegate up`");
     run(&site.control.address.to_string(), "status").expect(1, "must start with http://");
+    run(&format!("https://{}", site.control.address), "status").expect(1, "so write http://");
+    for other in [site.sidecar.address, site.sidecar.ops] {
+        run(&format!("http://{other}"), "status").expect(1, "the scheme or the port may be wrong");
+    }
+    Outcome::of(sidegate().args(["status", "--control", ""])).expect(1, "must start with http://");
+    site.control.run("up --upstream localhost:8090").expect(1, "would forward to itself");
     site.control.run("why 192.0.2.0/24").expect(1, "ban list NETWORK");
     site.control.run("ban release deny").expect(1, "is not watched");
     Outcome::of(sidegate().args(["check", "/nonexistent.toml"]))
@@ -167,6 +173,18 @@ fn the_usual_mistakes_say_what_to_do() {
         says(Node::control(&config, free_address(), &[]), words);
     }
     Outcome::of(sidegate().args(["completions", "bash"])).expect(0, "accept-store");
+}
+
+#[test]
+fn up_on_a_port_in_use_says_so_and_nothing_else_goes_wrong() {
+    let (taken, folder) = (Upstream::named("app"), tempfile::tempdir().unwrap());
+    let mut up = sidegate();
+    up.args(["up", "--log", "warn", "--listen", &taken.address.to_string()]);
+    up.args(["--control", &format!("http://{}", free_address()), "--state-dir"]).arg(folder.path());
+    for _ in 0..30 {
+        let said = Outcome::of(&mut up).expect(1, "choose another address with --listen");
+        assert_eq!(said.lines().count(), 1, "{said}");
+    }
 }
 
 #[test]

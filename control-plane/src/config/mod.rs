@@ -175,6 +175,12 @@ fn in_plain_words(message: &str) -> String {
         Some((_, "a string")) => {
             r#"write it in quotes, with any unit that it needs, as in "30s" or "20/s""#
         }
+        _ if message.contains("expected a nonzero u") => {
+            "write a whole number above 0, or leave the key out"
+        }
+        _ if message == "missing field `upstreams`" => {
+            "this service has no upstreams: add them, or correct its name"
+        }
         _ => return message.to_owned(),
     };
     advice.to_owned()
@@ -202,6 +208,8 @@ mod tests {
                 "[redis]\nurl = \"host:1\"".to_owned(),
                 "config:4:7: write a Redis URL, as in redis://127.0.0.1:6379 or",
             ),
+            (format!("{limit}burst = 0"), "config:5:9: write a whole number above 0"),
+            ("[services.shpo]".to_owned(), "config:3:1: this service has no upstreams"),
             ("balanse = \"ip_hash\"".to_owned(), "config:3:1: unknown field `balanse`"),
             ("timeouts = { read = \"30\" }".to_owned(), "config:3:21: duration \"30\""),
             (

@@ -11,7 +11,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use sidegate_proto::{
     Ack, Goodbye, HEARTBEAT, Hello, Nack, Notice, Report, SILENCE, SessionAck, TrafficReport,
     Update,
-    connect::{ClientTls, Secret, describe},
+    connect::{ClientTls, Secret, describe, describe_connecting, describe_first_call},
     notice, report,
     sessions_client::SessionsClient,
     stream_client::StreamClient,
@@ -55,7 +55,7 @@ impl Contact {
         {
             match endpoint.clone().initial_stream_window_size(512 << 10).connect().await {
                 Ok(channel) => return Ok(channel),
-                Err(error) => causes.insert(anyhow::Error::from(error).root_cause().to_string()),
+                Err(error) => causes.insert(describe_connecting(error)),
             };
         }
         bail!("{}; start it, or correct --control", Vec::from_iter(causes).join(", "))
@@ -173,7 +173,7 @@ impl Follower {
                 Code::Unauthenticated | Code::PermissionDenied => {
                     anyhow!("{}; {TOKEN_HINT}", describe(&status))
                 }
-                _ => anyhow!(describe(&status)),
+                _ => anyhow!(describe_first_call(&status)),
             })
         };
         let mut notices = timeout(OPEN_TIMEOUT, opening)

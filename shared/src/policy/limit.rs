@@ -81,8 +81,10 @@ impl TryFrom<String> for Rate {
         let fault = |cause| format!("rate {text:?}: {cause}");
         let (count, period) =
             text.split_once('/').ok_or_else(|| fault("write it as in 10/s, 100/m or 1/5s"))?;
-        let count: NonZeroU32 =
-            count.trim().parse().map_err(|_| fault("the count must be a whole number above 0"))?;
+        let count: NonZeroU32 = count
+            .trim()
+            .parse()
+            .map_err(|_| fault("the count must be a whole number above 0, as in 20/s"))?;
         let period = period.trim();
         let one = if period.starts_with(|c: char| c.is_ascii_digit()) { "" } else { "1" };
         let period = parse_duration(&format!("{one}{period}"))

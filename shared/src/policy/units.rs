@@ -42,7 +42,7 @@ impl TryFrom<String> for Size {
             .and_then(|(number, unit)| number.checked_mul(unit));
         let size = bytes.filter(|&bytes| bytes > 0).map(Self);
         size.ok_or_else(|| {
-            format!("size {text:?}: write a whole number above 0 and a unit, as in 64KiB or 10MiB")
+            format!("size {text:?}: write a whole number above 0 and a unit, as in 64KiB or 10MiB, or leave the key out")
         })
     }
 }

@@ -168,7 +168,13 @@ impl TryFrom<String> for Address {
                     default_port?
                 };
                 let host = authority.host().trim_matches(['[', ']']).to_ascii_lowercase();
-                (!host.is_empty()).then_some(Self::Tcp { host, port, tls })
+                // No name is all digits and dots, so that is a mistyped address.
+                let is_name = host.contains(|c: char| !c.is_ascii_digit() && c != '.');
+                (is_name || host.parse::<std::net::Ipv4Addr>().is_ok()).then_some(Self::Tcp {
+                    host,
+                    port,
+                    tls,
+                })
             },
         );
         parsed.ok_or_else(|| {
@@ -311,6 +317,8 @@ mod tests {
             "app",
             ":80",
             "app:0",
+            "127.0.0.256:80",
+            "127.0.1:80",
             "http://app:99999",
             "http://app/path",
             "ftp://app",
