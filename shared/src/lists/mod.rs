@@ -239,12 +239,14 @@ const MASK_NAMES: [&str; 9] = [
 /// A prefix length or a dotted mask, which some lists keep apart from its address.
 fn is_mask(text: &str) -> bool {
     let text = text.trim().trim_start_matches('/');
-    text.parse::<u8>().is_ok() || (text.starts_with("255.") && !text.contains('/'))
+    text.parse::<f64>().is_ok() || (text.starts_with("255.") && !text.contains('/'))
 }
 
 fn with_mask(address: &str, mask: &str) -> Result<Target, TargetError> {
     match mask.trim().trim_start_matches('/') {
         mask if mask.is_empty() || address.contains('/') => address.parse(),
+        // A column with gaps is often saved as 24.0.
+        mask if let Ok(length) = mask.parse::<f64>() => format!("{address}/{length}").parse(),
         mask => format!("{address}/{mask}").parse(),
     }
 }
