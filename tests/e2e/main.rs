@@ -18,6 +18,7 @@ mod health;
 mod http2_upstreams;
 mod limits;
 mod lists;
+mod network;
 mod operation;
 mod protocols;
 mod redis_faults;

@@ -134,6 +134,13 @@ fn event_streams_and_downloads_flow_at_once_and_end_when_their_address_is_banned
     assert!(events.is_closed() && download.is_closed());
 }
 
+async fn ask(
+    sender: h2::client::SendRequest<bytes::Bytes>,
+    request: ::http::Request<()>,
+) -> ::http::Response<h2::RecvStream> {
+    sender.ready().await.unwrap().send_request(request, true).unwrap().0.await.unwrap()
+}
+
 /// One stream whose window is never opened leaves the others room.
 async fn http2_client(site: &Site) -> h2::client::SendRequest<bytes::Bytes> {
     let socket = tokio::net::TcpStream::connect(site.sidecar.address).await.unwrap();
@@ -154,16 +161,7 @@ fn a_ban_ends_only_its_own_stream_of_a_shared_http2_connection() {
                 .header("x-forwarded-for", client)
                 .body(())
                 .unwrap();
-            sender
-                .clone()
-                .ready()
-                .await
-                .unwrap()
-                .send_request(request, true)
-                .unwrap()
-                .0
-                .await
-                .unwrap()
+            ask(sender.clone(), request).await
         };
         // The download's window is never opened, so nothing polls its body.
         let (mut stalled, mut events) = (
@@ -353,16 +351,7 @@ fn a_slow_http2_download_is_finished_before_the_sidecar_stops() {
     RUNTIME.block_on(async {
         let sender = http2_client(&site).await;
         let request = ::http::Request::get("http://shop.example/").body(()).unwrap();
-        let mut body = sender
-            .ready()
-            .await
-            .unwrap()
-            .send_request(request, true)
-            .unwrap()
-            .0
-            .await
-            .unwrap()
-            .into_body();
+        let mut body = ask(sender, request).await.into_body();
         site.sidecar.process.signal(sidegate_harness::process::Signal::TERM);
         tokio::time::sleep(std::time::Duration::from_secs(2)).await;
         let mut received = 0;

@@ -14,8 +14,8 @@ use tempfile::TempDir;
 use super::{
     items,
     manual::{shell, workplace},
-    network::GATEWAY,
 };
+use crate::network::GATEWAY;
 
 pub struct Cluster {
     _servers: Vec<Process>,

@@ -9,9 +9,9 @@ use super::{
     container::{Container, Running, volume},
     fields, items,
     manual::{block, shell},
-    network::{GATEWAY, Host, in_own_network, status},
     repository, text, words,
 };
+use crate::network::{GATEWAY, Host, in_own_network, status};
 
 fn start(stack: &Value, name: &str, hosts: &BTreeMap<&str, Host>) -> Running {
     let (service, host) = (&stack["services"][name], &hosts[name]);

@@ -13,7 +13,8 @@ use sidegate_harness::{
     wait::eventually,
 };
 
-use super::{manual::binary, network::Host, read};
+use super::{manual::binary, read};
+use crate::network::Host;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Those of the base image's libraries that a Rust program may use.

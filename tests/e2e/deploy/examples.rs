@@ -10,10 +10,8 @@ use sidegate_harness::{
     wait::eventually,
 };
 
-use super::{
-    manual::{block, blocks, shell, workplace},
-    network::{fetch, in_own_network, shared_redis, status},
-};
+use super::manual::{block, blocks, shell, workplace};
+use crate::network::{fetch, in_own_network, shared_redis, status};
 use crate::setup::{UNTAGGED_SET, redis_at};
 
 fn local(port: u16) -> SocketAddr {

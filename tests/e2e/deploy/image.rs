@@ -11,9 +11,9 @@ use sidegate_harness::{
 
 use super::{
     container::{Container, exec_form, instruction, volume},
-    network::{GATEWAY, Host, in_own_network},
     read, repository,
 };
+use crate::network::{GATEWAY, Host, in_own_network};
 use crate::setup::Site;
 
 #[test]

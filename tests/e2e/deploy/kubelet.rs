@@ -9,10 +9,9 @@ use sidegate_harness::wait::eventually;
 use super::{
     cluster::Cluster,
     container::{Container, Running, volume},
-    fields, items,
-    network::{Host, status},
-    text, words,
+    fields, items, text, words,
 };
+use crate::network::{Host, status};
 
 pub struct Pod {
     pub object: Value,

@@ -13,9 +13,9 @@ use super::{
     cluster::Cluster,
     kubelet::Pod,
     manual::{block, shell, workplace},
-    network::{GATEWAY, fetch, in_own_network, localized, shared_redis},
     text, words,
 };
+use crate::network::{GATEWAY, fetch, in_own_network, localized, shared_redis};
 
 const PAGE: &str = "docs/deploy-kubernetes.md";
 const BANNED: &str = "192.0.2.7";

@@ -10,7 +10,6 @@ mod kubelet;
 mod kubernetes;
 mod manual;
 mod monitoring;
-mod network;
 mod release;
 mod systemd;
 mod vms;

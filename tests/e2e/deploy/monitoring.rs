@@ -10,7 +10,8 @@ use sidegate_harness::{
     wait::eventually,
 };
 
-use super::{items, manual::section, network::status, read, repository, text};
+use super::{items, manual::section, read, repository, text};
+use crate::network::status;
 use crate::setup::{Site, curl, limit};
 
 const RULES: &str = "deploy/monitoring/alerts.yaml";

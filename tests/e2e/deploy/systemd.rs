@@ -6,9 +6,9 @@ use sidegate_harness::fleet::Outcome;
 
 use super::{
     container::{Container, Running, volume},
-    network::Host,
     repository,
 };
+use crate::network::Host;
 
 pub struct Vm {
     pub host: Host,

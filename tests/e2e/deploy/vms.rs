@@ -15,11 +15,11 @@ use sidegate_harness::{
 use super::{
     container::Running,
     manual::{block, section, shell, workplace},
-    network::{GATEWAY, in_own_network, localized, shared_redis, status},
     release::pack,
     repository,
     systemd::Vm,
 };
+use crate::network::{GATEWAY, in_own_network, localized, shared_redis, status};
 use crate::setup::{curl, meanwhile};
 
 const PAGE: &str = "docs/deploy-vms.md";

@@ -267,6 +267,7 @@ fn two_hundred_users_lose_no_login_and_repeat_no_order_through_twenty_kills() {
     });
     let (users, orders, mut kills) =
         (&users.collect::<Vec<_>>(), &Mutex::new(Vec::new()), Vec::new());
+    assert_eq!(store.entries().len(), 200, "the shop has written every login");
     let shopper = || {
         move || {
             let number = fastrand::usize(..users.len());

@@ -1,118 +1,70 @@
 //! One sidecar beside each Tomcat, each pair in a network namespace of its own, behind a round-robin balancer.
 
-use std::{net::SocketAddr, process::Command};
-
 use sidegate_harness::{
-    fleet::{Node, Outcome},
-    http::{Connection, metric, request},
+    fleet::{Node, PROXY_TOKEN, sidegate},
+    http::metric,
     nginx::Nginx,
-    process::{Process, free_address, output, wrapped},
-    redis::Redis,
+    process::free_address,
     tomcat::{Browser, Tomcat, field},
     wait::eventually,
 };
 
 use super::sessions_table;
-use crate::setup::redis_at;
-
-/// These addresses exist only on a bridge inside the test's own namespace.
-fn host(number: usize, port: u16) -> SocketAddr {
-    ([198, 18, 0, number as u8 + 1], port).into()
-}
-
-fn shell(wrapper: &[&str], script: &str) {
-    output(&mut wrapped(wrapper, Command::new("sh").args(["-ec", script])));
-}
+use crate::{
+    network::{GATEWAY, Host, in_own_network, shared_redis, status},
+    setup::redis_at,
+};
 
 #[test]
 fn sidecars_beside_their_tomcats_keep_logins_when_a_pair_dies() {
-    if std::env::var_os("INSIDE_OWN_NETWORK").is_none() {
-        let mut again = Command::new("unshare");
-        again
-            .args(["--map-root-user", "--net"])
-            .arg(std::env::current_exe().unwrap())
-            .args([std::thread::current().name().unwrap(), "--exact"]);
-        Outcome::of(again.env("INSIDE_OWN_NETWORK", "1")).expect(0, "1 passed");
-        return;
-    }
-    shell(
-        &["env"],
-        "ip link set lo up; ip link add lan type bridge; ip address add 198.18.0.1/24 dev lan; ip link set lan up",
-    );
-    let folder = tempfile::tempdir().unwrap();
-    let holders = [1, 2, 3].map(|number| {
-        let holder = Process::spawn(Command::new("unshare").args(["--net", "sh", "-c", "echo made; exec sleep 600"]), &folder.path().join(number.to_string()));
-        eventually("the namespace is made", || holder.log().contains("made"));
-        shell(&["env"], &format!("ip link add v{number} type veth peer name eth0 netns {}; ip link set v{number} master lan up", holder.id()));
-        shell(&["nsenter", "-n", "-t", &holder.id().to_string()], &format!("ip link set lo up; ip address add {}/24 dev eth0; ip link set eth0 up", host(number, 0).ip()));
-        holder
+    in_own_network(|| {
+        let hosts = [(); 3].map(|()| Host::new());
+        [true, false].into_iter().for_each(|all_instances| pair_dies(&hosts, all_instances));
     });
-    for all_instances in [true, false] {
-        pair_dies(&holders, all_instances);
-    }
 }
 
-fn pair_dies(holders: &[Process; 3], all_instances: bool) {
-    let redis = Redis::with("bind 127.0.0.1 198.18.0.1\nprotected-mode no");
+fn pair_dies(hosts: &[Host; 3], all_instances: bool) {
+    let (redis, gateway) =
+        (shared_redis(), |port: u16| format!("{GATEWAY}:{port}").parse().unwrap());
     let upstreams = if all_instances {
-        [1, 2, 3].map(|number| host(number, 8080).to_string()).to_vec()
+        hosts.iter().map(|host| host.port(8080).to_string()).collect()
     } else {
         vec!["127.0.0.1:8080".to_owned()]
     };
     let config = format!(
-        "[services.shop]\nupstreams = {upstreams:?}\ntrusted_proxies = [\"198.18.0.1\"]\n{}{}",
+        "[services.shop]\nupstreams = {upstreams:?}\ntrusted_proxies = [\"{GATEWAY}\"]\n{}{}",
         sessions_table(),
         redis_at(&redis.url())
     );
     let control =
-        Node::control(&config, host(0, free_address().port()), &["--behind-mesh"]).ready();
-    let start_pair = |number: usize| {
-        let id = holders[number - 1].id().to_string();
-        let inside = ["nsenter", "-n", "-t", &id];
+        Node::control(&config, gateway(free_address().port()), &["--behind-mesh"]).ready();
+    let start_pair = |host: &Host| {
+        let name = host.address.to_string();
+        let inside = host.wrapper();
+        let inside = inside.each_ref().map(String::as_str);
         let mut tomcat = Tomcat::start(
-            &number.to_string(),
+            &name,
             ([0, 0, 0, 0], 8080).into(),
-            host(0, redis.address.port()),
+            gateway(redis.address.port()),
             "",
             &inside,
         );
-        tomcat.address = host(number, 8080);
-        let mut sidecar = sidegate_harness::fleet::sidegate();
-        sidecar.args([
-            "proxy",
-            "--name",
-            &id,
-            "--control",
-            &control.url(),
-            "--proxy-token",
-            sidegate_harness::fleet::PROXY_TOKEN,
-            "--workers",
-            "1",
-        ]);
+        tomcat.address = host.port(8080);
+        let mut sidecar = sidegate();
+        sidecar.args(["proxy", "--name", &name, "--control", &control.url()]);
+        sidecar.args(["--proxy-token", PROXY_TOKEN, "--workers", "1"]);
         sidecar
             .args(["--listen", "0.0.0.0:8090", "--ops-listen", "0.0.0.0:7601", "--state-dir"])
             .arg(control.folder.path());
-        (
-            tomcat,
-            Process::listening(
-                &mut wrapped(&inside, &sidecar),
-                &control.path(&id),
-                host(number, 7601),
-            ),
-        )
+        (tomcat, host.spawn(&sidecar, "sidecar.log"))
     };
-    let mut pairs: Vec<_> = (1..=3).map(start_pair).collect();
-    for (number, (tomcat, _)) in (1..).zip(&pairs) {
+    let mut pairs: Vec<_> = hosts.iter().map(start_pair).collect();
+    for (host, (tomcat, _)) in hosts.iter().zip(&pairs) {
         tomcat.await_ready();
-        eventually("the sidecar is ready", || {
-            Connection::open(host(number, 7601)).send(request("GET", "/readyz", &[], "")).status()
-                == 200
-        });
+        eventually("the sidecar is ready", || status(host.port(7601), "/readyz") == Some(200));
     }
-    let (front, servers) = (
-        free_address(),
-        (1..=3).map(|number| format!("server {};", host(number, 8090))).collect::<String>(),
-    );
+    let front = free_address();
+    let servers: String = hosts.iter().map(|host| format!("server {};", host.port(8090))).collect();
     let _balancer = Nginx::start(
         front,
         &format!(
@@ -134,18 +86,20 @@ fn pair_dies(holders: &[Process; 3], all_instances: bool) {
         assert!(answers.iter().all(|answer| field(answer, "user") == "alice"), "{answers:?}");
         answers.iter().map(|answer| field(answer, "server")).collect::<Vec<_>>()
     };
-    let handovers = |from: usize| {
-        (from..=3)
-            .map(|number| metric(host(number, 7601), "sidegate_handovers_total{outcome=\"moved\"}"))
-            .sum::<f64>()
+    let handovers = |hosts: &[Host]| {
+        let moved =
+            |host: &Host| metric(host.port(7601), "sidegate_handovers_total{outcome=\"moved\"}");
+        hosts.iter().map(moved).sum::<f64>()
     };
+    let doomed = hosts[0].address.to_string();
     let (affected, before) =
-        (servers_of_all().iter().filter(|server| *server == "1").count() / 4, handovers(1));
+        (servers_of_all().iter().filter(|server| **server == doomed).count() / 4, handovers(hosts));
     drop(pairs.remove(0));
     servers_of_all();
     assert!(
-        !all_instances || (before, handovers(2)) == (0.0, affected as f64) && affected > 0,
+        !all_instances
+            || (before, handovers(&hosts[1..])) == (0.0, affected as f64) && affected > 0,
         "{before} {} {affected}",
-        handovers(2)
+        handovers(&hosts[1..])
     );
 }

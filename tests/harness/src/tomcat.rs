@@ -14,9 +14,11 @@ use crate::{
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/example/tomcat");
 
-/// Built once for each run, beside the test's own binary.
+/// Built once for each run, beside the test's own binary. A test that runs that binary again
+/// builds its own, since a Tomcat that loads a half-written class never tries it again.
 static APPS: LazyLock<PathBuf> = LazyLock::new(|| {
-    let folder = std::env::current_exe().unwrap().with_file_name("tomcat-apps");
+    let name = std::env::var("INSIDE_OWN_NETWORK").unwrap_or("all".to_owned());
+    let folder = std::env::current_exe().unwrap().with_file_name(format!("tomcat-apps-{name}"));
     output(
         Command::new(SCRIPT)
             .arg("build")

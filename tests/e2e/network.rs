@@ -29,8 +29,9 @@ pub fn in_own_network(test: impl FnOnce()) {
     }
     let mut again = Command::new("unshare");
     again.args(["--map-root-user", "--net"]).arg(std::env::current_exe().unwrap());
-    again.args([std::thread::current().name().unwrap(), "--exact", "--include-ignored"]);
-    Outcome::of(again.env("INSIDE_OWN_NETWORK", "1")).expect(0, "1 passed");
+    let name = std::thread::current().name().unwrap().to_owned();
+    again.args([&name, "--exact", "--include-ignored"]);
+    Outcome::of(again.env("INSIDE_OWN_NETWORK", name.replace("::", "-"))).expect(0, "1 passed");
 }
 
 fn run(script: &str) {
@@ -88,8 +89,12 @@ impl Host {
         (self.address, port).into()
     }
 
+    pub fn wrapper(&self) -> [String; 4] {
+        ["nsenter", "-n", "-t", &self.holder.id().to_string()].map(str::to_owned)
+    }
+
     pub fn inside(&self, command: &Command) -> Command {
-        wrapped(&["nsenter", "-n", "-t", &self.holder.id().to_string()], command)
+        wrapped(&self.wrapper().each_ref().map(String::as_str), command)
     }
 
     pub fn spawn(&self, command: &Command, log: &str) -> Process {
