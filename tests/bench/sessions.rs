@@ -43,10 +43,13 @@ pub fn log_in(redis: &Redis, numbers: Range<u32>) {
     }
 }
 
+/// The scan is paced, so a million take longer than one wait may.
 pub fn await_sessions(sidecar: &Node, count: u32) {
-    sidegate_harness::wait::eventually("the sessions have all arrived", || {
-        sidecar.metric("sidegate_sessions") >= count.into()
-    });
+    for tenths in 1..=10 {
+        sidegate_harness::wait::eventually("more sessions have arrived", || {
+            sidecar.metric("sidegate_sessions") >= (count * tenths / 10).into()
+        });
+    }
 }
 
 pub fn run(bench: &Bench) {
