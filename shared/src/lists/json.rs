@@ -132,7 +132,7 @@ impl Walker<'_> {
         };
         let mut addresses = texts
             .iter()
-            .filter(|&field| Some(field) != mask)
+            .filter(|&field| Some(field) != mask && field.1.parse::<f64>().is_err())
             .filter(|(key, _)| {
                 self.column.as_ref().map_or(ADDRESS_NAMES.contains(key), |column| column == key)
             })

@@ -1,8 +1,6 @@
 //! What a list says about its entries, apart from their targets.
 
-use std::time::Duration;
-
-use crate::time::{Expiry, millis, now_ms, parse_duration};
+use crate::time::{Expiry, parse_duration};
 
 pub const MAX_REASON_BYTES: usize = 1000;
 /// As a number of seconds since 1970 it is in 2001, and as milliseconds so is a thousand times it.
@@ -30,8 +28,6 @@ impl Label {
 
 /// A time with its offset, a Unix time, or the time that is left.
 fn expiry(text: &str) -> Result<Option<Expiry>, String> {
-    // In whole seconds, so that entries with the same time left share a label.
-    let after = |left: Duration| now_ms() / 1000 * 1000 + millis(left);
     let unix_ms = match (text, text.parse::<u64>()) {
         ("" | "never" | "0", _) => return Ok(None),
         (_, Ok(seconds)) if (BILLION..10 * BILLION).contains(&seconds) => seconds * 1000,
@@ -39,7 +35,8 @@ fn expiry(text: &str) -> Result<Option<Expiry>, String> {
         _ if let Ok(time) = text.parse::<jiff::Timestamp>() => {
             time.as_millisecond().max(1).unsigned_abs()
         }
-        _ if let Ok(left) = parse_duration(text) => after(left),
+        // In whole seconds, so that entries with the same time left share a label.
+        _ if let Ok(left) = parse_duration(text) => Expiry::after(left).0 / 1000 * 1000,
         _ if text == "0s"
             || text.strip_prefix('-').is_some_and(|ago| parse_duration(ago).is_ok()) =>
         {

@@ -161,8 +161,11 @@ impl Reading {
     /// A line that allows part of a banned network cannot be skipped, or its addresses would be refused.
     fn find_exceptions(&mut self) {
         let mut allowed = std::mem::take(&mut self.allowed);
+        if allowed.is_empty() {
+            return;
+        }
         allowed.sort_unstable();
-        let bans = self.groups.values().flat_map(TargetSet::ranges).filter(|_| !allowed.is_empty());
+        let bans = self.groups.values().flat_map(TargetSet::ranges);
         let mut bans = bans.sorted_unstable().peekable();
         // Of the bans that start at or before a target, the one that ends last.
         let (mut widest, mut found) = (None::<Target>, Vec::new());
