@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use itertools::Itertools;
 use sidegate_proto::{
     admin_client::AdminClient,
-    connect::{Bearer, Secret, describe, describe_connecting, describe_first_call},
+    connect::{Bearer, Secret, control_url, describe, describe_connecting, describe_first_call},
 };
 use tokio::{task::JoinSet, time::timeout};
 use tonic::{
@@ -77,8 +77,7 @@ type Probed = Result<(Channel, bool), Vec<String>>;
 async fn connect(common: &Common) -> Result<Channel> {
     let mut probes = JoinSet::new();
     for url in common.control.clone() {
-        let tls = common.client_tls();
-        let named = tls.endpoint(&url)?;
+        let (tls, named) = (common.client_tls(), control_url(&url)?);
         probes.spawn(async move {
             let mut probes = JoinSet::new();
             for endpoint in in_time(url.clone(), tls.at_each_address(&named)).await? {
@@ -95,7 +94,7 @@ async fn connect(common: &Common) -> Result<Channel> {
 async fn in_time<T>(url: String, step: impl Future<Output = Result<T>>) -> Result<T, Vec<String>> {
     let outcome =
         timeout(PROBE_TIMEOUT, step).await.unwrap_or_else(|_| Err(anyhow!("it does not answer")));
-    outcome.map_err(|error| vec![format!("{url}: {}", error.root_cause())])
+    outcome.map_err(|error| vec![format!("{url}: {error:#}")])
 }
 
 /// The first control plane that says it is active, or else any that answers.

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use sidegate_proto::connect::{ClientTls, Secret};
+use sidegate_proto::connect::{ClientTls, Secret, control_url};
 use sidegate_shared::state_folder;
 use tonic::transport::Uri;
 
@@ -90,7 +90,7 @@ impl TokenFlags<'_> {
             return Ok(secret);
         }
         if let Some(url) = common.control.iter().find(|url| loopback_address(url).is_none()) {
-            common.client_tls().endpoint(url)?;
+            control_url(url)?;
             bail!("a control plane on another host needs a token: {}", self.how_to_give());
         }
         self.generated_path(common).map(Secret::File)

@@ -3,11 +3,12 @@
 use std::{net::SocketAddr, num::NonZeroUsize, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sidegate_control_plane::{self as control_plane, ConfigSource, Role, Token};
 use sidegate_data_plane::{self as data_plane, Contact, bind};
 use sidegate_proto::connect::ClientTls;
-use sidegate_shared::certificates::TlsFiles;
+use sidegate_shared::{certificates::TlsFiles, policy::Service};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -156,6 +157,19 @@ pub async fn proxy(common: &Common, flags: flags::Proxy) -> Result<()> {
     Ok(())
 }
 
+fn refuse_loop(service: &Service, own: SocketAddr) -> Result<()> {
+    let upstreams = service.pools().into_iter().flat_map(|pool| pool.upstreams);
+    let mut local =
+        upstreams.filter_map(|upstream| loopback_address(&upstream.address.to_string()));
+    ensure!(
+        !local
+            .any(|address| address == own
+                || (own.ip().is_unspecified() && address.port() == own.port())),
+        "the sidecar listens on {own}, so it would forward to itself: give your server's address as the upstream, or change --listen"
+    );
+    Ok(())
+}
+
 /// The control plane listens where `--control` points, so the same flags reach it from another terminal.
 pub async fn up(common: &Common, flags: flags::Up) -> Result<()> {
     let stop = prepare_process()?;
@@ -164,30 +178,23 @@ pub async fn up(common: &Common, flags: flags::Up) -> Result<()> {
         _ => None,
     };
     let listen = listen.context("`up` needs --control to be one http:// URL on loopback; for a fleet, run `sidegate control`")?;
-    let own = flags.sidecar.listen;
-    let is_own = |upstream: &String| {
-        loopback_address(upstream).is_some_and(|address| {
-            address == own || (own.ip().is_unspecified() && address.port() == own.port())
-        })
-    };
-    ensure!(
-        !flags.upstream.iter().any(is_own),
-        "the sidecar listens on {own}, so it would forward to itself: give --upstream your server's address, or change --listen"
-    );
     let demo = flags.upstream.is_empty() && flags.config.is_none();
     let upstreams =
         if demo { vec![welcome::serve_page().await?.to_string()] } else { flags.upstream };
     let config = ConfigSource { file: flags.config, redis_url: flags.redis, upstreams };
     let services = config.load()?.services;
     let names = services.keys().cloned().collect::<Vec<_>>().join(", ");
-    let chosen = flags
-        .sidecar
-        .service
-        .as_ref()
-        .map_or(services.len() == 1, |service| services.contains_key(service));
-    let unknown =
-        flags.sidecar.service.as_ref().map(|service| format!("there is no service {service:?}: "));
-    ensure!(chosen, "{}give --service one of {names}", unknown.unwrap_or_default());
+    let service = match &flags.sidecar.service {
+        Some(name) => services.get(name).with_context(|| {
+            format!("there is no service {name:?}: give --service one of {names}")
+        })?,
+        None => services
+            .values()
+            .exactly_one()
+            .ok()
+            .with_context(|| format!("give --service one of {names}"))?,
+    };
+    refuse_loop(service, flags.sidecar.listen)?;
     let options = control_plane::Options {
         config,
         listener: bind(listen, "--control")?,

@@ -25,23 +25,30 @@ pub struct ClientTls {
     pub identity: Option<(PathBuf, PathBuf)>,
 }
 
+pub fn control_url(url: &str) -> Result<Uri> {
+    ensure!(!url.contains('@'), "a control plane's URL cannot hold a password: use a token");
+    ensure!(
+        url.starts_with("http://") || url.starts_with("https://"),
+        "control plane URL {url:?} must start with http:// or https://"
+    );
+    url.parse().with_context(|| format!("control plane URL {url:?}"))
+}
+
 impl ClientTls {
     pub fn endpoint(&self, url: &str) -> Result<Endpoint> {
-        ensure!(!url.contains('@'), "a control plane's URL cannot hold a password: use a token");
-        ensure!(
-            url.starts_with("http://") || url.starts_with("https://"),
-            "control plane URL {url:?} must start with http:// or https://"
-        );
-        let url: Uri = url.parse().with_context(|| format!("control plane URL {url:?}"))?;
+        let url = control_url(url)?;
         self.endpoint_at(&url, url.clone())
     }
 
     /// One for each address of the name, in a fixed order. A frozen control plane still accepts
     /// connections, so taking the first address that does would never get past it.
-    pub async fn at_each_address(&self, named: &Endpoint) -> Result<Vec<Endpoint>> {
-        let (url, scheme) = (named.uri(), named.uri().scheme_str().unwrap_or_default());
+    pub async fn at_each_address(&self, url: &Uri) -> Result<Vec<Endpoint>> {
+        let scheme = url.scheme_str().unwrap_or_default();
         let port = url.port_u16().unwrap_or(if scheme == "https" { 443 } else { 80 });
-        let addresses: BTreeSet<_> = tokio::net::lookup_host((host(url), port)).await?.collect();
+        let addresses: BTreeSet<_> = tokio::net::lookup_host((host(url), port))
+            .await
+            .context("check the name in --control")?
+            .collect();
         ensure!(!addresses.is_empty(), "its name has no address");
         let at = |address| self.endpoint_at(url, format!("{scheme}://{address}").parse()?);
         addresses.into_iter().map(at).collect()

@@ -133,6 +133,12 @@ fn the_usual_mistakes_say_what_to_do() {
     }
     Outcome::of(sidegate().args(["status", "--control", ""])).expect(1, "must start with http://");
     site.control.run("up --upstream localhost:8090").expect(1, "would forward to itself");
+    let config = site.control.path("sidegate.toml");
+    let up = |flags: &str| site.control.run(&format!("up --config {} {flags}", config.display()));
+    up(&format!("--listen {}", site.app.address)).expect(1, "would forward to itself");
+    up("--service shpo").expect(1, "there is no service \"shpo\": give --service one of shop");
+    let secure = format!("https://{}", site.control.address);
+    run(&secure, "status --control-ca /nonexistent.crt").expect(1, "cannot read /nonexistent.crt");
     site.control.run("why 192.0.2.0/24").expect(1, "ban list NETWORK");
     site.control.run("ban release deny").expect(1, "is not watched");
     Outcome::of(sidegate().args(["check", "/nonexistent.toml"]))

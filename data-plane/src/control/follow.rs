@@ -11,7 +11,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use sidegate_proto::{
     Ack, Goodbye, HEARTBEAT, Hello, Nack, Notice, Report, SILENCE, SessionAck, TrafficReport,
     Update,
-    connect::{ClientTls, Secret, describe, describe_connecting, describe_first_call},
+    connect::{ClientTls, Secret, control_url, describe, describe_connecting, describe_first_call},
     notice, report,
     sessions_client::SessionsClient,
     stream_client::StreamClient,
@@ -48,8 +48,7 @@ pub struct Contact {
 impl Contact {
     /// Each round starts at another of the name's addresses.
     async fn connect(&self, url: &str, round: usize) -> Result<Channel> {
-        let resolved = self.tls.at_each_address(&self.tls.endpoint(url)?).await;
-        let endpoints = resolved.map_err(|error| anyhow!("{error:#}; check --control"))?;
+        let endpoints = self.tls.at_each_address(&control_url(url)?).await?;
         let mut causes = BTreeSet::new();
         for endpoint in endpoints.iter().cycle().skip(round % endpoints.len()).take(endpoints.len())
         {
