@@ -153,3 +153,16 @@ fn grpcurl_finds_the_api_by_reflection() {
     .expect(0, "\"added\": \"2\"");
     assert_eq!(site.statuses(["192.0.2.1", "192.0.2.3"]), [403, 403]);
 }
+
+#[test]
+fn a_json_body_past_its_limit_is_refused_with_the_limit() {
+    let site = Site::new("");
+    let (file, url) = (site.control.path("body"), site.control.url());
+    std::fs::write(&file, " ".repeat(3 << 20)).unwrap();
+    let token = sidegate_harness::fleet::ADMIN_TOKEN;
+    crate::setup::curl(&format!(
+        "--oauth2-bearer {token} -w %{{http_code}} --data-binary @{} {url}/api/v1/bans",
+        file.display()
+    ))
+    .expect(0, "2 MB: send the targets in parts, or use `sidegate ban import`\"}\n413");
+}

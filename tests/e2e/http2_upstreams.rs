@@ -11,12 +11,9 @@ use sidegate_harness::{
     upstream::Upstream,
     wait::eventually,
 };
-use tokio::{
-    net::{TcpListener, TcpStream},
-    time::sleep,
-};
+use tokio::{net::TcpListener, time::sleep};
 
-use crate::setup::{Site, curl};
+use crate::setup::{Site, curl, http2_client};
 
 /// Reads each request to its end. Then `/cancel` is reset, `/slow` is answered after 2 s, `/hold` never ends, and the rest get 200.
 fn serve(max_streams: u32) -> SocketAddr {
@@ -76,9 +73,7 @@ fn a_body_that_ends_in_an_empty_frame_leaves_the_upstream_its_whole_read_timeout
     });
     let site = Site::before(app, "timeouts = { send = '1s' }");
     let post = async |with_length: bool| {
-        let socket = TcpStream::connect(site.sidecar.address).await.unwrap();
-        let (mut client, connection) = h2::client::handshake(socket).await.unwrap();
-        tokio::spawn(connection);
+        let mut client = http2_client(&site).await;
         let mut head = http::Request::post(site.sidecar.url() + "/").body(()).unwrap();
         head.headers_mut().extend(with_length.then(|| (http::header::CONTENT_LENGTH, 1.into())));
         let (answer, mut body) = client.send_request(head, false).unwrap();

@@ -14,7 +14,7 @@ use sidegate_harness::{
 };
 use tungstenite::Message;
 
-use crate::setup::{Site, curl, meanwhile};
+use crate::setup::{Site, curl, http2_client, meanwhile};
 
 #[test]
 fn cookies_that_an_http2_client_splits_are_joined() {
@@ -139,16 +139,6 @@ async fn ask(
     request: ::http::Request<()>,
 ) -> ::http::Response<h2::RecvStream> {
     sender.ready().await.unwrap().send_request(request, true).unwrap().0.await.unwrap()
-}
-
-/// One stream whose window is never opened leaves the others room.
-async fn http2_client(site: &Site) -> h2::client::SendRequest<bytes::Bytes> {
-    let socket = tokio::net::TcpStream::connect(site.sidecar.address).await.unwrap();
-    let mut builder = h2::client::Builder::new();
-    let (sender, connection) =
-        builder.initial_connection_window_size(1 << 20).handshake(socket).await.unwrap();
-    tokio::spawn(connection);
-    sender
 }
 
 #[test]

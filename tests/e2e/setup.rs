@@ -103,3 +103,13 @@ pub fn steady_client(address: SocketAddr, client: &'static str, status: u16) -> 
         kept = Some(connection).filter(|_| answer.header("connection") != Some("close"));
     }
 }
+
+/// One stream whose window is never opened leaves the others room.
+pub async fn http2_client(site: &Site) -> h2::client::SendRequest<bytes::Bytes> {
+    let socket = tokio::net::TcpStream::connect(site.sidecar.address).await.unwrap();
+    let mut builder = h2::client::Builder::new();
+    let (sender, connection) =
+        builder.initial_connection_window_size(1 << 20).handshake(socket).await.unwrap();
+    tokio::spawn(connection);
+    sender
+}
