@@ -68,12 +68,12 @@ macro_rules! call {
     };
 }
 
-/// A command, the same as a JSON route with its message, and as a gRPC call. `NEW` and `ID` stand for a target and a session of each turn's own.
+/// A command if there is one, the same as a JSON route with its message, and as a gRPC call. `NEW` and `ID` stand for a target and a session of each turn's own.
 fn operations(upstream: &str) -> Vec<(String, &'static str, Value, Call)> {
     let (new, none) = (json!({ "targets": ["NEW"] }), json!({}));
     let (drain, resume) =
         (format!("upstream drain {upstream}"), format!("upstream resume {upstream}"));
-    let rows: [(&str, _, _, Call); 20] = [
+    let rows: [(&str, _, _, Call); 22] = [
         ("ban add NEW", "POST bans", new.clone(), call!(add_bans, AddRequest)),
         ("ban remove NEW", "DELETE bans", new.clone(), call!(remove_bans, RemoveRequest)),
         ("ban list", "GET bans", none.clone(), call!(list_bans, ListRequest)),
@@ -120,6 +120,13 @@ fn operations(upstream: &str) -> Vec<(String, &'static str, Value, Call)> {
             json!({ "upstream": upstream }),
             call!(resume_upstream, UpstreamRequest),
         ),
+        (
+            "accept-store 0123456789abcdef",
+            "POST accept-store",
+            json!({ "store": "0123456789abcdef" }),
+            call!(accept_store, AcceptRequest),
+        ),
+        ("", "POST await", none.clone(), call!(await_version, AwaitRequest)),
         ("session list", "GET sessions", none, call!(list_sessions, ListSessionsRequest)),
         (
             "session list --user nobody",
@@ -199,14 +206,18 @@ pub fn run(bench: &Bench) {
             let (mut connection, mut admin) = (control.connect(), control.admin());
             let message = message.to_string();
             [
-                time(0, &line, |line| drop(control.ok(&line))),
+                if line.is_empty() {
+                    "-".to_owned()
+                } else {
+                    time(0, &line, |line| drop(control.ok(&line)))
+                },
                 time(1, &message, |message| over_json(&mut connection, route, &message)),
                 time(2, &message, |message| call(&mut admin, message.parse().unwrap())),
             ]
         });
         let cells: Vec<_> =
             small.iter().zip(large).map(|(small, large)| format!("{small} / {large}")).collect();
-        println!("| `{line}` | {} |", cells.join(" | "));
+        println!("| `{}` | {} |", if line.is_empty() { route } else { &line }, cells.join(" | "));
     }
     let [small, large] =
         states.each_ref().map(|state| time(0, "ban export", |line| drop(state.control.ok(&line))));
