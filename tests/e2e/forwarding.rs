@@ -9,7 +9,7 @@ use std::{
 use sidegate_harness::{
     fleet::{pair, shop},
     http::{Connection, request},
-    process::free_address,
+    process::{bound, free_address},
     upstream::Upstream,
     wait::{eventually, throughout},
 };
@@ -72,11 +72,9 @@ fn a_post_is_never_delivered_twice_but_a_get_fails_over() {
 #[test]
 fn a_post_that_was_never_sent_goes_to_the_next_upstream() {
     // With its queue full, a listener leaves further connection attempts unanswered.
-    let (deaf, address) = (
-        socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap(),
-        free_address(),
-    );
-    deaf.bind(&address.into()).and_then(|()| deaf.listen(0)).unwrap();
+    let address = free_address();
+    let deaf = bound(address).unwrap();
+    deaf.listen(0).unwrap();
     let _filler = Connection::open(address);
     for first in [free_address(), address] {
         let second = Upstream::named("second");

@@ -2,7 +2,8 @@
 
 use std::{
     fs::{self, File},
-    net::{SocketAddr, TcpListener, TcpStream},
+    io,
+    net::{SocketAddr, TcpStream},
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
@@ -14,6 +15,7 @@ pub use rustix::process::Signal;
 use rustix::process::{
     Pid, Resource, Rlimit, getrlimit, kill_process, kill_process_group, setrlimit,
 };
+use socket2::{Domain, Socket, Type};
 
 use crate::wait::eventually;
 
@@ -24,7 +26,16 @@ pub fn free_address() -> SocketAddr {
         10_000 + (std::process::id() % 20 * 1000 + TAKEN.fetch_add(1, Relaxed)) % 22_000
     });
     let mut addresses = ports.map(|port| SocketAddr::from(([127, 0, 0, 1], port as u16)));
-    addresses.find(|address| TcpListener::bind(address).is_ok()).unwrap()
+    addresses.find(|&address| bound(address).is_ok()).unwrap()
+}
+
+/// A socket that does not listen yet, and so keeps no server off its address. A child that another
+/// thread is starting holds a copy of every socket, so closing a listener does not free its port at once.
+pub fn bound(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    Ok(socket)
 }
 
 pub fn allow_many_files() {

@@ -11,6 +11,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use socket2::SockRef;
 
 use crate::{http::Message, process::free_address};
 
@@ -45,6 +46,7 @@ impl Call<'_> {
 /// Accepts on a thread, and serves each connection on another. Dropping it closes them all.
 pub struct Server {
     pub address: SocketAddr,
+    listener: Arc<TcpListener>,
     stopped: Arc<AtomicBool>,
     sockets: Arc<Mutex<Vec<std::sync::Weak<TcpStream>>>>,
     accepting: Option<JoinHandle<()>>,
@@ -52,19 +54,19 @@ pub struct Server {
 
 impl Server {
     pub fn start(address: SocketAddr, serve: impl Fn(&TcpStream) + Send + Sync + 'static) -> Self {
-        let (listener, serve) = (TcpListener::bind(address).unwrap(), Arc::new(serve));
+        let (listener, serve) = (Arc::new(TcpListener::bind(address).unwrap()), Arc::new(serve));
         let (stopped, sockets) =
             (Arc::new(AtomicBool::new(false)), Arc::new(Mutex::new(Vec::new())));
-        let (stop, open) = (stopped.clone(), sockets.clone());
+        let (door, stop, open) = (listener.clone(), stopped.clone(), sockets.clone());
         let accepting = thread::spawn(move || {
-            for socket in listener.incoming().take_while(|_| !stop.load(SeqCst)).flatten() {
+            for socket in door.incoming().take_while(|_| !stop.load(SeqCst)).flatten() {
                 let (socket, serve) = (Arc::new(socket), serve.clone());
                 let _ = socket.set_nodelay(true);
                 open.lock().push(Arc::downgrade(&socket));
                 thread::spawn(move || serve(&socket));
             }
         });
-        Self { address, stopped, sockets, accepting: Some(accepting) }
+        Self { address, listener, stopped, sockets, accepting: Some(accepting) }
     }
 
     pub fn accepted(&self) -> usize {
@@ -83,7 +85,8 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.stopped.store(true, SeqCst);
-        let _ = TcpStream::connect(self.address);
+        // This wakes `accept`. Unlike a close, it also stops the copy that a starting child holds.
+        let _ = SockRef::from(&*self.listener).shutdown(Shutdown::Both);
         self.accepting.take().map(JoinHandle::join);
         self.close_connections();
     }
@@ -137,5 +140,38 @@ impl Upstream {
 
     pub fn last(&self) -> Message {
         self.seen.lock().last().cloned().expect("the upstream got no request")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    /// How often `holds` is false while children start, each with a brief copy of every open socket.
+    fn failures_among_children(holds: impl Fn() -> bool + Sync) -> usize {
+        thread::scope(|scope| {
+            let tries = scope.spawn(|| (0..3000).filter(|_| !holds()).count());
+            while !tries.is_finished() {
+                Command::new("true").status().unwrap();
+            }
+            tries.join().unwrap()
+        })
+    }
+
+    #[test]
+    fn a_free_address_can_be_listened_on_while_children_start() {
+        assert_eq!(failures_among_children(|| TcpListener::bind(free_address()).is_ok()), 0);
+    }
+
+    #[test]
+    fn a_stopped_server_refuses_connections_while_children_start() {
+        let refuses = || {
+            let address = free_address();
+            drop(Server::start(address, |_| ()));
+            TcpStream::connect(address).is_err()
+        };
+        assert_eq!(failures_among_children(refuses), 0);
     }
 }
