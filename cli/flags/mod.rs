@@ -133,8 +133,9 @@ pub enum Ban {
         #[arg(long, default_value = "plain")]
         format: ExportFormat,
     },
-    /// End the hold on a watched Redis set, and lift the bans that it no longer has
+    /// Lift the bans that a watched Redis set on hold no longer has, or those of a set or a feed that has left the config
     Release {
+        /// The set's key, or feed:NAME
         redis_key: String,
         #[command(flatten)]
         change: Change,

@@ -138,5 +138,5 @@ fn a_file_can_be_a_feed_and_one_that_never_answers_holds_nothing_up() {
     fs::write(site.control.path("deny.txt"), "10.0.0.0/8").unwrap();
     eventually("it is in force", || site.statuses(["10.0.0.1"]) == [403]);
     site.reconfigure("");
-    assert_eq!(site.statuses(["10.0.0.1"]), [200]);
+    eventually("it is lifted", || site.statuses(["10.0.0.1"]) == [200]);
 }

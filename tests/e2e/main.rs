@@ -10,6 +10,7 @@ mod client_address;
 mod command_line;
 mod conformance;
 mod console;
+mod departures;
 mod deploy;
 mod differential;
 mod fault_run;

@@ -176,7 +176,7 @@ fn a_set_can_be_tried_in_dry_run_and_dropped_from_the_config() {
     site.reconfigure(&(redis_at(&redis.url()) + UNTAGGED_SET));
     assert_eq!(site.statuses(["192.0.2.1"]), [403]);
     site.reconfigure(&redis_at(&redis.url()));
-    assert_eq!(site.statuses(["192.0.2.1"]), [200]);
+    eventually("it is lifted", || site.statuses(["192.0.2.1"]) == [200]);
 }
 
 #[test]

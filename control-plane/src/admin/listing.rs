@@ -66,10 +66,15 @@ fn describe(plane: &Plane, view: &View, (target, source, record): Found<'_>) -> 
         ..pb::Entry::default()
     };
     let mut notes = Vec::from_iter(
-        view.config.holds_back(source, target).map(|hazard| format!("held back: {hazard}")),
+        view.holds_back(source, target).map(|hazard| format!("held back: {hazard}")),
     );
-    if view.config.layer_of(source) == Some(Layer::DryRun) {
+    if view.layer_of(source) == Some(Layer::DryRun) {
         notes.push("dry run".to_owned());
+    }
+    if source.is_copy() && view.departed().any(|(departed, _)| departed == source) {
+        notes.push(
+            "its source has left the config; `sidegate status` says what it waits for".to_owned(),
+        );
     }
     match source {
         Source::Set(key) => {
@@ -136,7 +141,7 @@ pub fn list(
     let (within, only): (Option<Target>, Option<Source>) =
         (optional(&request.target)?, optional(&request.source)?);
     if let Some(source @ (Source::List(_) | Source::Set(_) | Source::Feed(_))) = &only
-        && (view.config.layer_of(source).is_none()
+        && (view.layer_of(source).is_none()
             || (!source.is_copy() && !view.lists.contains_key(source)))
     {
         return Err(Status::not_found(format!(
@@ -204,14 +209,10 @@ pub fn explain(plane: &Plane, address: &str) -> Result<pb::ExplainResponse, Stat
 pub fn export(plane: &Plane) -> Result<ReceiverStream<Result<pb::ExportResponse, Status>>, Status> {
     let (view, (pages, stream)) = (readable(plane)?, mpsc::channel(2));
     tokio::task::spawn_blocking(move || {
-        let found = search(
-            &view,
-            |source| view.config.layer_of(source) == Some(Layer::Ban),
-            None,
-            Target::MIN,
-        );
+        let found =
+            search(&view, |source| view.layer_of(source) == Some(Layer::Ban), None, Target::MIN);
         let in_force =
-            found.filter(|&(target, source, _)| view.config.holds_back(source, target).is_none());
+            found.filter(|&(target, source, _)| view.holds_back(source, target).is_none());
         let by_target = in_force.chunk_by(|&(target, ..)| target);
         let longest = by_target.into_iter().filter_map(|(_, bans)| {
             bans.min_by_key(|(.., record)| std::cmp::Reverse(record.expires))

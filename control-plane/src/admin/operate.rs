@@ -9,7 +9,11 @@ use tokio::sync::oneshot;
 use tonic::Status;
 
 use super::change::{Call, Patience};
-use crate::{ledger::Topic, sets::Release};
+use crate::{
+    engine::{departures, view::View},
+    ledger::Topic,
+    sets::Release,
+};
 
 /// Enough to scan the largest set twice.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -19,7 +23,26 @@ pub async fn release(
     request: pb::ReleaseRequest,
 ) -> Result<pb::ReleaseResponse, Status> {
     let patience = Patience::of(request.wait.as_ref(), &request.reason)?;
-    let (view, _) = call.plane.engine.active()?;
+    let (mut turn, view) = call.turn().await?;
+    let names = [request.key.clone(), format!("set:{}", request.key)];
+    let departed = view.departed().find(|(source, _)| names.contains(&source.to_string()));
+    let lifted = if let Some((source, _)) = departed {
+        departures::drop_copy(&mut turn, source);
+        turn.audit(&call.author, "ban release", source.to_string(), &request.reason);
+        call.commit(turn).await?;
+        view.lists.get(source).map_or(0, |list| list.live_count(0))
+    } else {
+        drop(turn);
+        end_hold(&call, &view, request).await?
+    };
+    let (_, version) = call.plane.engine.active()?;
+    Ok(pb::ReleaseResponse {
+        lifted: lifted as u64,
+        enforcement: Some(call.enforcement(version, patience, &[]).await),
+    })
+}
+
+async fn end_hold(call: &Call, view: &View, request: pb::ReleaseRequest) -> Result<usize, Status> {
     let releases = call
         .plane
         .watchers
@@ -41,12 +64,7 @@ pub async fn release(
             "the set cannot be read now, so nothing was lifted; `sidegate status` says why",
         ));
     };
-    let lifted = lifted.map_err(super::not_stored)?;
-    let (_, version) = call.plane.engine.active()?;
-    Ok(pb::ReleaseResponse {
-        lifted: lifted as u64,
-        enforcement: Some(call.enforcement(version, patience, &[]).await),
-    })
+    lifted.map_err(super::not_stored)
 }
 
 pub async fn set_drained(

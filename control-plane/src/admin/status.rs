@@ -28,6 +28,15 @@ pub fn problems(plane: &Plane, members: &[(String, Member)]) -> Vec<String> {
             other.url
         ));
     }
+    for (source, terms) in plane.engine.view().departed() {
+        if !terms.awaited.is_empty() {
+            problems.push(format!(
+                "{source} has left the config, but its bans stay while {} has none: \
+                 check that for a mistake, or run `sidegate ban release {source}`",
+                terms.awaited.iter().join(" or ")
+            ));
+        }
+    }
     for name in members.iter().map(|(name, _)| name).duplicates() {
         problems.push(format!("several sidecars are called {name:?}: give each its own --name"));
     }
@@ -77,6 +86,7 @@ pub fn report(plane: &Plane) -> pb::StatusResponse {
             .iter()
             .map(|feed| feed_status(plane, &view, &feed.name, &mut problems)),
     );
+    sources.extend(view.departed().map(|(source, _)| copy_status(&view, source, &mut problems)));
 
     let count = |layer| view.blacklist.layer(layer).count(|expiry| expiry.is_after(now)) as u64;
     let (watchers, keepers) = (
@@ -163,10 +173,10 @@ fn feed_status(plane: &Plane, view: &View, name: &str, problems: &mut Vec<String
 
 fn copy_status(view: &View, source: &Source, problems: &mut Vec<String>) -> pb::Source {
     let list = view.lists.get(source).cloned().unwrap_or_default();
-    let held_back = view.config.held_back(source, &list);
+    let held_back = view.held_back(source, &list);
     if !held_back.is_empty() {
         let mut shown = held_back.iter().take(5).map(|&target| {
-            format!("{target} ({})", view.config.holds_back(source, target).unwrap_or_default())
+            format!("{target} ({})", view.holds_back(source, target).unwrap_or_default())
         });
         problems.push(format!(
             "{source} has {} entries that are held back: {}",
@@ -177,7 +187,7 @@ fn copy_status(view: &View, source: &Source, problems: &mut Vec<String>) -> pb::
     pb::Source {
         name: source.to_string(),
         entries: (list.live_count(0) - held_back.len()) as u64,
-        dry_run: view.config.layer_of(source) == Some(Layer::DryRun),
+        dry_run: view.layer_of(source) == Some(Layer::DryRun),
         held_back: held_back.len() as u64,
         ..pb::Source::default()
     }

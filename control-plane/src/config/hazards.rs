@@ -4,7 +4,10 @@ use itertools::Itertools;
 use sidegate_shared::target::{SPECIAL, Target};
 
 use super::Config;
-use crate::ledger::{List, Source};
+use crate::{
+    engine::view::View,
+    ledger::{List, Source},
+};
 
 impl Config {
     /// Why a ban of this target takes `--force`.
@@ -21,19 +24,6 @@ impl Config {
         special.or(self.trusted_proxy_in(target).map(|_| "it covers a trusted proxy"))
     }
 
-    /// Nobody is there to force the entries of a set or a feed, so the hazardous ones are not enforced.
-    pub(crate) fn holds_back(&self, source: &Source, target: Target) -> Option<String> {
-        match source {
-            Source::Set(_) => self.hazard(target),
-            Source::Feed(name) if self.feed(name)?.include_private => {
-                target.is_very_wide().then(|| self.hazard(target))?
-            }
-            Source::Feed(_) => {
-                self.privacy(target).map(str::to_owned).or_else(|| self.hazard(target))
-            }
-            _ => None,
-        }
-    }
     pub(crate) fn trusted_proxy_in(&self, target: Target) -> Option<Target> {
         self.services
             .values()
@@ -41,14 +31,34 @@ impl Config {
             .copied()
             .find(|proxy| proxy.overlaps(target))
     }
+}
+
+impl View {
+    /// Nobody is there to force the entries of a set or a feed, so the hazardous ones are not enforced.
+    pub(crate) fn holds_back(&self, source: &Source, target: Target) -> Option<String> {
+        let config = &self.config;
+        match source {
+            Source::Set(_) => config.hazard(target),
+            Source::Feed(_) if self.copies.get(source)?.include_private => {
+                target.is_very_wide().then(|| config.hazard(target))?
+            }
+            Source::Feed(_) => {
+                config.privacy(target).map(str::to_owned).or_else(|| config.hazard(target))
+            }
+            _ => None,
+        }
+    }
 
     /// Found without a walk over the IPv4 entries, since a very wide one must contain the start of a /8.
     pub(crate) fn held_back(&self, source: &Source, list: &List) -> Vec<Target> {
         let v4 = (0..256).map(|block| Target::V4(block << 24, block << 24));
         let special = SPECIAL.into_iter().filter(|_| matches!(source, Source::Feed(_)));
         let v6_entries = list.entries.iter_from(Target::V6(0, 0)).map(|(target, _)| target);
-        let proxies =
-            self.services.values().flat_map(|service| service.trusted_proxies.iter().copied());
+        let proxies = self
+            .config
+            .services
+            .values()
+            .flat_map(|service| service.trusted_proxies.iter().copied());
         let touching = v4
             .chain(special)
             .chain(proxies)

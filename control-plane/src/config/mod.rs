@@ -107,10 +107,6 @@ impl Config {
         self.blacklist.redis_sets.iter().find(|set| set.key == key)
     }
 
-    pub(crate) fn feed(&self, name: &str) -> Option<&FeedConfig> {
-        self.blacklist.feeds.iter().find(|feed| feed.name == name)
-    }
-
     /// The files of secrets that the control plane reads.
     pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
         let redis = self

@@ -42,5 +42,6 @@ pub(crate) async fn keep_loaded(plane: Arc<Plane>, source: ConfigSource, mut han
 
 async fn apply(plane: &Plane, source: &ConfigSource, text: Result<String>) -> Result<()> {
     plane.engine.reconfigure(source.parse(&text?)?).await;
+    plane.chores.notify_one();
     Ok(())
 }

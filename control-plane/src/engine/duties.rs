@@ -10,11 +10,11 @@ use sidegate_proto::Version;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::{Role, Turn};
+use super::{Role, Turn, departures};
 use crate::{
     Plane,
     feeds::Feeds,
-    ledger::{List, Source, Topic},
+    ledger::Topic,
     redis::{lease, link::Link, nodes},
     sessions::Keepers,
     sets::Watchers,
@@ -164,7 +164,12 @@ impl Rounds<'_> {
             Some(_) => {}
         }
         self.store_roster().await;
-        self.drop_unwatched_copies().await;
+        let turn = plane.engine.turn().await;
+        // If the config has changed meanwhile, the watchers of the old one still run.
+        let current = plane.engine.view();
+        if Arc::ptr_eq(&current.config, &view.config) {
+            departures::settle(turn, &current).await;
+        }
         Ok(())
     }
 
@@ -172,34 +177,6 @@ impl Rounds<'_> {
         let mut turn = self.plane.engine.turn().await;
         for (name, service) in self.plane.roster.changes_to(&turn.ledger().notes) {
             turn.change.notes.set(Topic::Roster, &name, turn.stamp, service);
-        }
-        if !turn.change.is_empty() {
-            turn.observe().await;
-        }
-    }
-
-    /// Otherwise a set or a feed that is configured again one day would bring back its old entries.
-    async fn drop_unwatched_copies(&self) {
-        let mut turn = self.plane.engine.turn().await;
-        let view = self.plane.engine.view();
-        for (topic, source) in
-            [(Topic::Set, Source::Set as fn(String) -> Source), (Topic::Feed, Source::Feed)]
-        {
-            for (key, _) in view
-                .notes
-                .all(topic)
-                .filter(|(key, _)| view.config.layer_of(&source(key.to_string())).is_none())
-            {
-                tracing::warn!(
-                    "{} has left the config, so its bans are lifted",
-                    source(key.to_owned())
-                );
-                turn.change.notes.set(topic, key, turn.stamp, None);
-                turn.change.lists.insert(
-                    source(key.to_owned()),
-                    List { cleared: turn.stamp, ..List::default() },
-                );
-            }
         }
         if !turn.change.is_empty() {
             turn.observe().await;

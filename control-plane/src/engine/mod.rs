@@ -1,5 +1,6 @@
 //! The one writer. Each change is stored, then merged, then published, one at a time.
 
+pub mod departures;
 pub mod duties;
 mod state;
 pub mod view;

@@ -16,6 +16,7 @@ use sidegate_shared::{
     update::{Chunks, delta_chunks, snapshot_chunks},
 };
 
+use super::departures::{self, Copies, Terms};
 use crate::{
     config::Config,
     ledger::{Ledger, List, Notes, Source, Topic},
@@ -32,6 +33,8 @@ pub struct View {
     pub config: Arc<Config>,
     pub lists: BTreeMap<Source, List>,
     pub notes: Notes,
+    /// The sets and feeds that count.
+    pub copies: Arc<Copies>,
     pub blacklist: Blacklist,
     pub policies: Arc<BTreeMap<String, Policy>>,
     /// `None` unless this control plane is active.
@@ -55,21 +58,24 @@ pub enum Touched<'a> {
     All,
 }
 
-impl Config {
-    /// `None` for the copy of a set or a feed that is no longer in the config.
-    pub(crate) fn layer_of(&self, source: &Source) -> Option<Layer> {
+impl View {
+    /// `None` for the copy of a set or a feed that no longer counts.
+    pub fn layer_of(&self, source: &Source) -> Option<Layer> {
         let dry_run = match source {
             Source::Allow => return Some(Layer::Allow),
             Source::Manual | Source::Auto => false,
-            Source::List(name) => self.blacklist.dry_run_lists.contains(name),
-            Source::Set(key) => self.set(key)?.dry_run,
-            Source::Feed(name) => self.feed(name)?.dry_run,
+            Source::List(name) => self.config.blacklist.dry_run_lists.contains(name),
+            Source::Set(_) | Source::Feed(_) => self.copies.get(source)?.dry_run,
         };
         Some(if dry_run { Layer::DryRun } else { Layer::Ban })
     }
-}
 
-impl View {
+    /// The sets and feeds that have left the config, and still count.
+    pub fn departed(&self) -> impl Iterator<Item = (&Source, &Terms)> {
+        let configured = departures::configured(&self.config);
+        self.copies.iter().filter(move |(source, _)| !configured.contains_key(source))
+    }
+
     /// Until then nothing may be published, or the members of a set would be served.
     pub fn has_read_every_set(&self) -> bool {
         self.config
@@ -81,9 +87,7 @@ impl View {
 
     /// The lists that count, each with the layer that it feeds.
     pub fn sources(&self) -> impl Iterator<Item = (&Source, &List, Layer)> {
-        self.lists
-            .iter()
-            .filter_map(|(source, list)| Some((source, list, self.config.layer_of(source)?)))
+        self.lists.iter().filter_map(|(source, list)| Some((source, list, self.layer_of(source)?)))
     }
 
     /// Takes time in proportion to the list on the first call.
@@ -114,6 +118,9 @@ impl View {
             ..self.clone()
         };
         if !matches!(touched, Touched::By(change) if change.notes == Notes::default()) {
+            let mut copies = departures::stored(&next.notes);
+            copies.extend(departures::configured(&next.config));
+            next.copies = Arc::new(copies);
             let policies = next.build_policies();
             if policies != *self.policies {
                 next.policies = Arc::new(policies);
@@ -151,6 +158,12 @@ impl View {
                         sorted.push(Box::new(replaced.entries.targets()));
                     }
                 }
+                // A standby hears in this way of a source that is not in its own config.
+                for (source, list) in &next.lists {
+                    if self.copies.get(source) != next.copies.get(source) {
+                        sorted.push(Box::new(list.entries.targets()));
+                    }
+                }
             }
             Touched::Expired => {
                 for layer in layers
@@ -184,9 +197,8 @@ impl View {
         for target in targets {
             let mut wanted = [None; 3];
             for &(source, list, layer) in &sources {
-                let record = list
-                    .live(target, now)
-                    .filter(|_| self.config.holds_back(source, target).is_none());
+                let record =
+                    list.live(target, now).filter(|_| self.holds_back(source, target).is_none());
                 wanted[layer as usize] =
                     wanted[layer as usize].max(record.map(|record| record.expires));
             }

@@ -54,6 +54,8 @@ pub enum Topic {
     Drained,
     Set,
     Feed,
+    /// What the config last said of each set and feed, by source.
+    Terms,
 }
 
 impl Topic {
@@ -65,6 +67,7 @@ impl Topic {
             Self::Drained => "drained",
             Self::Set => "set",
             Self::Feed => "feed",
+            Self::Terms => "terms",
         };
         format!("{topic}:{key}")
     }
