@@ -2,14 +2,14 @@
 
 use anyhow::Result;
 use sidegate_proto as pb;
-use sidegate_shared::target::Target;
+use sidegate_shared::{plural::count, target::Target};
 
 use crate::{
     client::{call, pages},
     export,
     flags::{Ban, Common, Entries},
     import,
-    output::{Text, count, require_enforced},
+    output::{Text, require_enforced},
     stats,
 };
 

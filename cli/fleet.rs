@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use sidegate_proto as pb;
+use sidegate_shared::plural::count;
 
 use crate::{
     client::{call, pages},
     flags::{Change, Common, Upstream},
-    output::{Text, count, require_enforced},
+    output::{Text, require_enforced},
 };
 
 pub async fn status(common: &Common) -> Result<()> {
@@ -85,7 +86,7 @@ pub async fn status(common: &Common) -> Result<()> {
                 upstream.service.clone(),
                 healthy,
                 upstream.requests_in_flight.to_string(),
-                when(upstream.drained, "drained"),
+                if upstream.drained { "drained".to_owned() } else { upstream.failure.clone() },
             ]
         }),
     );

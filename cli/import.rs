@@ -11,6 +11,7 @@ use itertools::Itertools;
 use sidegate_proto as pb;
 use sidegate_shared::{
     lists::{self, Label, Remarks},
+    plural::count,
     table::Table,
     time::rfc3339,
 };
@@ -18,7 +19,7 @@ use sidegate_shared::{
 use crate::{
     client::call,
     flags::{Common, Import},
-    output::{Text, count, require_enforced, tame},
+    output::{Text, require_enforced, tame},
 };
 
 const TARGETS_A_MESSAGE: usize = 20_000;

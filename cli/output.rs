@@ -6,6 +6,7 @@ use anyhow::Result;
 use comfy_table::{Table, presets::NOTHING};
 use serde::Serialize;
 use sidegate_proto::{Enforcement, Wait};
+use sidegate_shared::plural::count;
 
 use crate::flags::{Change, Common};
 
@@ -38,10 +39,6 @@ pub fn tame(text: &str) -> String {
     text.chars()
         .map(|c| if unruly(c) { c.escape_default().to_string() } else { c.to_string() })
         .collect()
-}
-
-pub fn count(number: u64, one: &str, many: &str) -> String {
-    format!("{number} {}", if number == 1 { one } else { many })
 }
 
 /// Lines of text, each made safe for a terminal.
@@ -90,7 +87,7 @@ impl Text {
                     0 => format!("{summary}. Stored."),
                     all if lagging.is_empty() => format!(
                         "{summary}. In force on {} after {elapsed_ms:.1} ms.",
-                        count(all.into(), "sidecar", "sidecars")
+                        count(all, "sidecar", "sidecars")
                     ),
                     all => format!("{summary}. In force on {enforced} of {all} sidecars."),
                 }

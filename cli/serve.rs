@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sidegate_control_plane::{self as control_plane, ConfigSource, Role, Token};
-use sidegate_data_plane::{self as data_plane, Contact, bind};
+use sidegate_data_plane::{self as data_plane, Contact, bind, refuse_loop};
 use sidegate_proto::connect::ClientTls;
-use sidegate_shared::{certificates::TlsFiles, policy::Service};
+use sidegate_shared::certificates::TlsFiles;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -157,19 +157,6 @@ pub async fn proxy(common: &Common, flags: flags::Proxy) -> Result<()> {
     Ok(())
 }
 
-fn refuse_loop(service: &Service, own: SocketAddr) -> Result<()> {
-    let upstreams = service.pools().into_iter().flat_map(|pool| pool.upstreams);
-    let mut local =
-        upstreams.filter_map(|upstream| loopback_address(&upstream.address.to_string()));
-    ensure!(
-        !local
-            .any(|address| address == own
-                || (own.ip().is_unspecified() && address.port() == own.port())),
-        "the sidecar listens on {own}, so it would forward to itself: give your server's address as the upstream, or change --listen"
-    );
-    Ok(())
-}
-
 /// The control plane listens where `--control` points, so the same flags reach it from another terminal.
 pub async fn up(common: &Common, flags: flags::Up) -> Result<()> {
     let stop = prepare_process()?;
@@ -194,7 +181,11 @@ pub async fn up(common: &Common, flags: flags::Up) -> Result<()> {
             .ok()
             .with_context(|| format!("give --service one of {names}"))?,
     };
-    refuse_loop(service, flags.sidecar.listen)?;
+    // The sidecar would refuse this too, but keep running.
+    for upstream in service.pools().into_iter().flat_map(|pool| pool.upstreams) {
+        loopback_address(&upstream.address.to_string())
+            .map_or(Ok(()), |address| refuse_loop(address, flags.sidecar.listen))?;
+    }
     let options = control_plane::Options {
         config,
         listener: bind(listen, "--control")?,

@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use sidegate_proto as pb;
+use sidegate_shared::plural::count;
 
 use crate::{
     client::{call, pages},
     flags::{Common, Session},
-    output::{Text, count, require_enforced},
+    output::{Text, require_enforced},
 };
 
 pub async fn run(common: &Common, command: Session) -> Result<()> {

@@ -44,8 +44,13 @@ use crate::{
     listen::Predecessor,
     metrics::{Bound, Metrics},
     sidecar::Sidecar,
+    upstream::directory::Directory,
 };
-pub use crate::{access_log::Format as LogFormat, control::follow::Contact, listen::bind};
+pub use crate::{
+    access_log::Format as LogFormat,
+    control::follow::Contact,
+    listen::{bind, refuse_loop},
+};
 
 /// How long the start waits to reach the control plane, and then for its first update.
 const FIRST_CONTACT: Duration = Duration::from_secs(1);
@@ -137,8 +142,10 @@ pub async fn start(options: Options) -> Result<Running> {
         traffic,
         cookie_attributes: Default::default(),
     });
+    let own = listeners.iter().map(|listener| listener.socket.local_addr());
+    let directory = Directory::new(own.collect::<Result<_, _>>()?);
     worker::accept::start_workers(&sidecar, listeners)?;
-    let installer = Arc::new(Installer::new(sidecar.clone()));
+    let installer = Arc::new(Installer::new(sidecar.clone(), directory));
     load_stored(&sidecar, &installer, &saver, &options.contact.service).await;
 
     let (synced, leave, stop_ops) =

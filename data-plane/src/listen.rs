@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -39,6 +39,17 @@ pub fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     };
     open()
         .with_context(|| format!("cannot listen on {address}; choose another address with {flag}"))
+}
+
+/// Refuses an upstream that is the sidecar's own listener, since each request would go round until the connections ran out.
+pub fn refuse_loop(upstream: SocketAddr, own: SocketAddr) -> Result<()> {
+    let ip = upstream.ip().to_canonical();
+    let on_all = own.ip().is_unspecified() && ip.is_loopback() && (own.is_ipv6() || ip.is_ipv4());
+    ensure!(
+        upstream.port() != own.port() || !(on_all || ip == own.ip()),
+        "the sidecar listens on {own}, so it would forward to itself: give your server's address as the upstream, or change --listen"
+    );
+    Ok(())
 }
 
 /// The sidecar that this process is replacing.

@@ -96,10 +96,13 @@ impl Sidecar {
                     healthy: true,
                     drained: member.drained,
                     requests_in_flight: 0,
+                    failure: String::new(),
                 }
             });
             if !std::mem::replace(&mut counted[member.index], true) {
-                state.healthy &= server.is_up();
+                if !server.is_up() {
+                    (state.healthy, state.failure) = (false, server.last_failure());
+                }
                 state.requests_in_flight += server.in_flight.0.load(Relaxed);
             }
         }

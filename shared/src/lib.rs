@@ -4,6 +4,7 @@ pub mod blacklist;
 pub mod certificates;
 pub mod lists;
 pub mod path;
+pub mod plural;
 pub mod policy;
 pub mod problems;
 pub mod sessions;

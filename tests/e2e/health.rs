@@ -45,7 +45,7 @@ fn checks_take_upstreams_out_and_back_and_readiness_can_follow_them() {
     let (control, sidecar) = pair(&shop(&[a.address, b.address], settings));
     a_healthy.store(false, SeqCst);
     eventually("only b gets requests", || answering(&sidecar) == "b");
-    control.await_status("0 of 1");
+    assert!(control.await_status("0 of 1").contains("fails its health check: it answered 500"));
     assert!(sidecar.is_ready());
 
     b_healthy.store(false, SeqCst);
@@ -65,7 +65,7 @@ fn checks_take_upstreams_out_and_back_and_readiness_can_follow_them() {
 #[test]
 fn a_dead_upstream_is_passed_over_for_the_backup_and_comes_back() {
     let (address, backup) = (free_address(), Upstream::named("backup"));
-    let (_control, sidecar) = pair(&format!(
+    let (control, sidecar) = pair(&format!(
         "[services.shop]\nupstreams = [\"{address}\", {{ address = \"{}\", backup = true }}]",
         backup.address
     ));
@@ -73,8 +73,12 @@ fn a_dead_upstream_is_passed_over_for_the_backup_and_comes_back() {
         (answering(&sidecar).as_str(), sidecar.metric("sidegate_upstream_failures_total")),
         ("backup", 1.0)
     );
+    eventually("status says why", || {
+        answering(&sidecar) == "backup" && control.ok("status").contains("Connection refused")
+    });
     let _primary = Upstream::named_at("primary", address);
     eventually("the primary is back", || answering(&sidecar) == "primary");
+    eventually("status forgets it", || !control.ok("status").contains("Connection refused"));
 }
 
 #[test]

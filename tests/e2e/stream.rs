@@ -266,6 +266,18 @@ fn a_policy_that_a_sidecar_cannot_use_holds_up_no_ban() {
 }
 
 #[test]
+fn a_sidecar_refuses_a_policy_that_makes_it_its_own_upstream() {
+    let site = Site::new("");
+    for host in ["127.0.0.1", "localhost", "[::ffff:127.0.0.1]"] {
+        let port = site.sidecar.address.port();
+        site.control.write_config(&format!("[services.shop]\nupstreams = ['{host}:{port}']"));
+        site.control.await_status("would forward to itself");
+        assert_eq!(site.statuses(["192.0.2.1"]), [200]);
+        site.reconfigure("");
+    }
+}
+
+#[test]
 fn a_list_that_is_swapped_for_another_travels_as_a_snapshot() {
     let site = Site::new("");
     let lists = [0..20_000, 1..20_001, 50_000..70_000].map(grpc::addresses);

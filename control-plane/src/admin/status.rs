@@ -6,6 +6,7 @@ use itertools::Itertools;
 use sidegate_proto as pb;
 use sidegate_shared::{
     blacklist::Layer,
+    plural::count,
     time::{now_ms, rfc3339},
 };
 
@@ -88,7 +89,7 @@ pub fn report(plane: &Plane) -> pb::StatusResponse {
     );
     sources.extend(view.departed().map(|(source, _)| copy_status(&view, source, &mut problems)));
 
-    let count = |layer| view.blacklist.layer(layer).count(|expiry| expiry.is_after(now)) as u64;
+    let in_force = |layer| view.blacklist.layer(layer).count(|expiry| expiry.is_after(now)) as u64;
     let (watchers, keepers) = (
         plane.watchers.load_full().filter(|watchers| !watchers.configs.is_empty()),
         plane.keepers.borrow().clone(),
@@ -102,8 +103,8 @@ pub fn report(plane: &Plane) -> pb::StatusResponse {
     pb::StatusResponse {
         version: view.version.clone(),
         store: plane.link.load().as_ref().map_or("embedded".to_owned(), |link| link.describe()),
-        bans: count(Layer::Ban),
-        allows: count(Layer::Allow),
+        bans: in_force(Layer::Ban),
+        allows: in_force(Layer::Allow),
         control_planes,
         sources,
         upstreams: upstreams(&members),
@@ -134,15 +135,20 @@ fn set_status(
     }
     if on_hold {
         problems.push(format!(
-            "the set {key:?} is on hold because Redis lost data, and {} members that it no longer has stay banned: \
+            "the set {key:?} is on hold because Redis lost data, so the ban stays on {} that it no longer has: \
              write the set again, or run `sidegate ban release {key}`",
-            findings.missing.len()
+            count(findings.missing.len(), "member", "members")
         ));
     }
     if findings.oddities.unreadable > 0 {
         problems.push(format!(
-            "the set {key:?} has {} members that are not addresses, such as {:?}",
-            findings.oddities.unreadable, findings.oddities.samples
+            "the set {key:?} has {}, such as {:?}",
+            count(
+                findings.oddities.unreadable,
+                "member that is not an address",
+                "members that are not addresses"
+            ),
+            findings.oddities.samples
         ));
     }
     pb::Source {
@@ -158,8 +164,8 @@ fn feed_status(plane: &Plane, view: &View, name: &str, problems: &mut Vec<String
     let note = FeedNote::stored(&view.notes, name).unwrap_or_default();
     if note.unreadable > 0 {
         problems.push(format!(
-            "the feed {name} has {} lines that cannot be read ({})",
-            note.unreadable,
+            "the feed {name} has {} that cannot be read ({})",
+            count(note.unreadable, "line", "lines"),
             note.samples.join("; ")
         ));
     }
@@ -179,8 +185,8 @@ fn copy_status(view: &View, source: &Source, problems: &mut Vec<String>) -> pb::
             format!("{target} ({})", view.holds_back(source, target).unwrap_or_default())
         });
         problems.push(format!(
-            "{source} has {} entries that are held back: {}",
-            held_back.len(),
+            "{source} has {} held back: {}",
+            count(held_back.len(), "entry", "entries"),
             shown.join(", ")
         ));
     }
@@ -230,6 +236,9 @@ fn upstreams(members: &[(String, Member)]) -> Vec<pb::Upstream> {
             upstream.drained |= state.drained;
             upstream.sidecars += 1;
             upstream.sidecars_healthy += u32::from(state.healthy);
+            if upstream.failure.is_empty() {
+                upstream.failure.clone_from(&state.failure);
+            }
             upstream.requests_in_flight =
                 upstream.requests_in_flight.saturating_add(state.requests_in_flight);
         }

@@ -93,7 +93,7 @@ const pages = {
     fill("clients", ["Address", "#Visits", "#Refused", "#For 1 h"], traffic.clients.map((row) => [...counts(row), action("Ban", row.name, () => ban(row.name))]), "No visits in this time.");
     fill("paths", ["Path", "#Visits", "#Refused"], traffic.paths.map(counts), "No visits in this time.");
     fill("sidecars", ["Name", "Service", "Lag"], status.sidecars.map((sidecar) => [sidecar.name, sidecar.service, lag(sidecar, status.version)]), "No sidecar has connected.");
-    const health = (upstream) => (upstream.drained ? "drained" : `${upstream.sidecars_healthy} of ${upstream.sidecars} sidecars`);
+    const health = (upstream) => (upstream.drained ? "drained" : `${upstream.sidecars_healthy} of ${upstream.sidecars} sidecars${upstream.failure ? `: ${upstream.failure}` : ""}`);
     fill("upstreams", ["Address", "Healthy on", "#In flight"], status.upstreams.map((upstream) => [upstream.address, health(upstream), number(upstream.requests_in_flight)]), "No sidecar has connected.");
   },
 

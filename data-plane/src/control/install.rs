@@ -33,7 +33,6 @@ pub struct Installer {
     holdings: OnceLock<Arc<Holdings>>,
 }
 
-#[derive(Default)]
 struct State {
     directory: Directory,
     in_force: Option<Stored>,
@@ -41,8 +40,9 @@ struct State {
 }
 
 impl Installer {
-    pub fn new(sidecar: Arc<Sidecar>) -> Self {
-        Self { sidecar, state: Mutex::default(), holdings: OnceLock::new() }
+    pub fn new(sidecar: Arc<Sidecar>, directory: Directory) -> Self {
+        let state = State { directory, in_force: None, policy_error: String::new() };
+        Self { sidecar, state: Mutex::new(state), holdings: OnceLock::new() }
     }
 
     pub async fn in_force(&self) -> Option<Stored> {

@@ -21,16 +21,13 @@ pub async fn run(server: Arc<Server>, health: Health, http2: bool) {
             Ok(()) => {
                 (passes, failures) = (passes.saturating_add(1), 0);
                 if passes >= health.rise.get() {
-                    server.answered();
-                    if server.set_failing_checks(false) {
-                        tracing::info!("upstream {} passes its health check again", server.address);
-                    }
+                    server.pass_checks();
                 }
             }
             Err(error) => {
                 (passes, failures) = (0, failures.saturating_add(1));
-                if failures >= health.fall.get() && server.set_failing_checks(true) {
-                    tracing::warn!("upstream {} fails its health check: {error:#}", server.address);
+                if failures >= health.fall.get() {
+                    server.fail_checks(&error);
                 }
             }
         }

@@ -21,6 +21,7 @@ use super::{
     dial::{Dialer, Tls},
     server::Server,
 };
+use crate::listen::refuse_loop;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -39,8 +40,9 @@ struct Key {
 
 type Entry = (Arc<Server>, Option<Arc<AbortOnDropHandle<()>>>);
 
-#[derive(Default)]
 pub struct Directory {
+    /// Where the sidecar takes traffic.
+    own: Vec<SocketAddr>,
     answers: Answers,
     servers: HashMap<Key, Entry>,
 }
@@ -69,6 +71,10 @@ pub async fn resolve(service: &Service, problems: &Problems) -> Answers {
 }
 
 impl Directory {
+    pub fn new(own: Vec<SocketAddr>) -> Self {
+        Self { own, answers: Answers::new(), servers: HashMap::new() }
+    }
+
     /// Returns whether any name has other addresses now.
     pub fn learn(&mut self, answers: Answers) -> bool {
         let changed =
@@ -111,8 +117,11 @@ impl Directory {
                         .position(|(known, _)| *known == key)
                         .unwrap_or(entries.len());
                     if index == entries.len() {
-                        let entry =
-                            self.servers.get(&key).cloned().map_or_else(|| start(&key), Ok)?;
+                        let entry = self
+                            .servers
+                            .get(&key)
+                            .cloned()
+                            .map_or_else(|| start(&key, &self.own), Ok)?;
                         entries.push((key, entry));
                     }
                     let server = entries[index].1.0.clone();
@@ -141,12 +150,13 @@ impl Directory {
     }
 }
 
-fn start(key: &Key) -> Result<Entry> {
+fn start(key: &Key, own: &[SocketAddr]) -> Result<Entry> {
     let upstream = key.upstream.to_string();
     let (address, host, dialer) = match &key.upstream {
         Address::Unix(path) => (upstream.clone(), "localhost", Dialer::Unix(path.clone())),
         Address::Tcp { host, port, tls } => {
             let socket = SocketAddr::new(key.resolved.context("it has no address")?, *port);
+            own.iter().try_for_each(|&own| refuse_loop(socket, own))?;
             let dialer = match tls {
                 true => Dialer::Tls(
                     socket,

@@ -9,6 +9,7 @@ use std::{
 };
 
 use http::HeaderValue;
+use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::dial::Dialer;
@@ -54,6 +55,7 @@ pub struct Server {
     /// 0 when it is not ejected.
     ejected_until: AtomicU64,
     failures: AtomicU32,
+    last_failure: Mutex<String>,
 }
 
 /// On a cache line of its own, since every request writes it.
@@ -81,6 +83,7 @@ impl Server {
             failing_checks: AtomicBool::new(false),
             ejected_until: AtomicU64::new(0),
             failures: AtomicU32::new(0),
+            last_failure: Mutex::default(),
         }
     }
 
@@ -112,6 +115,7 @@ impl Server {
     }
 
     pub fn eject(&self, cause: &dyn std::fmt::Display) {
+        *self.last_failure.lock() = cause.to_string();
         if self.ejected_until.swap(clock_ms() + EJECTED_MS, Relaxed) == 0 {
             tracing::warn!(
                 "upstream {} is passed over for {}s: {cause}",
@@ -121,8 +125,23 @@ impl Server {
         }
     }
 
-    /// Returns whether that is news.
-    pub fn set_failing_checks(&self, failing: bool) -> bool {
-        self.failing_checks.swap(failing, Relaxed) != failing
+    pub fn fail_checks(&self, cause: &anyhow::Error) {
+        let failure = format!("fails its health check: {cause:#}");
+        self.last_failure.lock().clone_from(&failure);
+        if !self.failing_checks.swap(true, Relaxed) {
+            tracing::warn!("upstream {} {failure}", self.address);
+        }
+    }
+
+    pub fn pass_checks(&self) {
+        self.answered();
+        if self.failing_checks.swap(false, Relaxed) {
+            tracing::info!("upstream {} passes its health check again", self.address);
+        }
+    }
+
+    /// Why it was last taken out of use.
+    pub fn last_failure(&self) -> String {
+        self.last_failure.lock().clone()
     }
 }
