@@ -2,7 +2,9 @@
 
 use sidegate_harness::{
     grpc,
+    process::slow_disk,
     redis::Redis,
+    relay::Relay,
     wait::{eventually, throughout},
 };
 
@@ -193,5 +195,30 @@ fn a_large_busy_set_does_not_keep_a_small_one_waiting() {
             redis.call(&format!("SADD deny:ips {client}"));
             eventually("it is refused", || site.statuses([client]) == [403]);
         }
+    });
+}
+
+#[test]
+fn a_tag_announces_a_removal_although_the_push_is_read_after_a_slow_write() {
+    let redis = Redis::start();
+    redis.call("SADD deny:ips 192.0.2.1 192.0.2.2");
+    redis.call("SET deny:tag 1");
+    let link = Relay::to(redis.address);
+    let mut site = Site::new(&(redis_at(&format!("redis://{}", link.address)) + TAGGED_SET));
+    slow_disk(&mut site.control.command, site.control.folder.path(), 500);
+    site.control.restart();
+    site.control.await_status("tracking");
+    site.control.await_status("current");
+    throughout(1.0, "it is refused", || site.statuses(["192.0.2.2"]) == [403]);
+
+    // In mid-probe, so that the new tag is read before the pushes are.
+    let mut owner = redis.connection();
+    link.before("GET\r\n$8\r\ndeny:tag", move || {
+        let mut edit = redis::pipe();
+        edit.sadd("deny:ips", "192.0.2.3").srem("deny:ips", "192.0.2.2").incr("deny:tag", 1);
+        edit.exec(&mut owner).unwrap();
+    });
+    eventually("the new list is in force", || {
+        site.statuses(["192.0.2.2", "192.0.2.3"]) == [200, 403]
     });
 }

@@ -7,7 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
@@ -42,8 +42,8 @@ impl Mode {
 #[derive(Default)]
 pub struct Bell {
     pub rung: Notify,
-    /// The key was written.
-    pub written: AtomicBool,
+    /// When a write was last pushed.
+    pub written: Mutex<Option<Instant>>,
     /// Pushes may have been missed.
     pub doubtful: AtomicBool,
     reliable_since_ms: AtomicU64,
@@ -216,7 +216,7 @@ impl Pushes {
             } else if key != name.as_bytes() {
                 continue;
             }
-            bell.written.store(true, Relaxed);
+            *bell.written.lock() = Some(Instant::now());
             bell.rung.notify_one();
         }
     }

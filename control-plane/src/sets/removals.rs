@@ -35,7 +35,9 @@ pub struct Removals {
     has_tag_key: bool,
     pub tag: Option<u64>,
     count: Option<usize>,
+    /// When a change was last noticed, and the latest that it can have been made.
     changed: u64,
+    written: u64,
     tag_changed: Option<u64>,
     /// The last sign of a rewrite: the set halved or doubled, or a missing member came back.
     upheaval: u64,
@@ -53,14 +55,17 @@ impl Removals {
         Self { has_tag_key, tag, ..Self::default() }
     }
 
-    pub fn probed(&mut self, now: u64, tag: Option<u64>, count: usize, written: bool) {
+    /// `written` is when a push came. That may be long ago, if the watcher was waiting for the disk.
+    pub fn probed(&mut self, now: u64, tag: Option<u64>, count: usize, written: Option<u64>) {
         let first_sight = self.count.is_none() && self.tag.is_none();
         let retagged = tag != self.tag && tag.is_some() && !first_sight;
         if retagged {
             self.tag_changed = Some(now);
         }
-        if written || tag != self.tag || Some(count) != self.count {
+        if tag != self.tag || Some(count) != self.count {
             self.disturbed(now);
+        } else if let Some(written) = written {
+            (self.changed, self.written, self.still_scans) = (now, self.written.max(written), 0);
         }
         // A refill may have brought back what the last scan missed.
         if self.count.is_some_and(|before| count > before * 2) {
@@ -76,7 +81,7 @@ impl Removals {
     }
 
     pub fn disturbed(&mut self, now: u64) {
-        (self.changed, self.still_scans) = (now, 0);
+        (self.changed, self.written, self.still_scans) = (now, now, 0);
     }
 
     /// Takes a finished scan: the known members that it did not have, in order, and whether it had new ones.
@@ -116,7 +121,7 @@ impl Removals {
     }
 
     pub fn is_due(&self, absence: &Absence, now: u64) -> bool {
-        let announced = |tagged: u64| tagged + TAG_GRACE >= absence.last_seen.max(self.changed);
+        let announced = |tagged: u64| tagged + TAG_GRACE >= absence.last_seen.max(self.written);
         let waits = match self.has_tag_key {
             false => NO_TAG_KEY,
             true if self.tag_changed.is_some_and(announced) => ANNOUNCED,
@@ -158,7 +163,7 @@ mod tests {
         let (mut known, mut removed) = ((0..KNOWN).collect::<Vec<_>>(), Vec::new());
         for now in (0..until).step_by(100) {
             let (tag, members) = state(now);
-            removals.probed(now, has_tag_key.then_some(tag), members.len(), false);
+            removals.probed(now, has_tag_key.then_some(tag), members.len(), None);
             removals.scanned(
                 now,
                 now,
@@ -214,10 +219,10 @@ mod tests {
     fn old_scans_decide_nothing_once_the_set_is_refilled() {
         let mut removals = Removals::new(true, Some(0));
         for now in (0..30_000).step_by(1000) {
-            removals.probed(now, Some(0), 0, false);
+            removals.probed(now, Some(0), 0, None);
             removals.scanned(now, now, [Target::MIN].into_iter(), false);
         }
-        removals.probed(30_000, Some(1), 1, false);
+        removals.probed(30_000, Some(1), 1, None);
         assert!(removals.take(|removals, absence| removals.is_due(absence, 35_000)).is_empty());
     }
 

@@ -78,6 +78,15 @@ pub fn with_hosts(hosts: &str, folder: &Path, inner: &Command) -> Command {
     wrapped(&["unshare", "--map-root-user", "--mount", "sh", "-c", &script, "sh"], inner)
 }
 
+/// Makes each of the command's syncs to disk take this much longer.
+pub fn slow_disk(command: &mut Command, folder: &Path, delay_ms: u32) {
+    let (source, library) =
+        (concat!(env!("CARGO_MANIFEST_DIR"), "/src/slow_disk.c"), folder.join("slow_disk.so"));
+    let flags = ["-shared", "-fPIC", &format!("-DDELAY_MS={delay_ms}"), source, "-o"];
+    output(Command::new("cc").args(flags).arg(&library));
+    command.env("LD_PRELOAD", library);
+}
+
 pub struct Process {
     child: Child,
     log: PathBuf,

@@ -1,9 +1,10 @@
 //! Notices that a set has changed, or that Redis has lost it.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use anyhow::{Context, Result};
-use sidegate_shared::{table::Table, time::now_ms};
+use sidegate_shared::{
+    table::Table,
+    time::{millis, now_ms},
+};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Watcher;
@@ -21,7 +22,7 @@ return raised
 impl Watcher {
     /// Three cheap reads, which notice most changes and any loss of data.
     pub(super) async fn probe(&mut self) -> Result<()> {
-        let written = self.bell.written.swap(false, Relaxed);
+        let pushed = self.bell.written.lock().take();
         let mut tag: Option<Vec<u8>> = None;
         if let Some(key) = &self.set.tag_key {
             tag = self
@@ -44,7 +45,10 @@ impl Watcher {
         let rewound = marker.unwrap_or(0) < self.note.marker;
         self.findings.lock().tag_is_text =
             tag.as_ref().is_some_and(|tag| !tag.iter().all(u8::is_ascii_digit));
-        self.removals.probed(self.now(), tag.as_deref().map(xxh3_64), count, written || rewound);
+        let now = self.now();
+        let pushed = pushed.map(|time| millis(time.saturating_duration_since(self.origin)));
+        let written = rewound.then_some(now).or(pushed);
+        self.removals.probed(now, tag.as_deref().map(xxh3_64), count, written);
         if emptied || rewound {
             let known = self.known().live_count(0);
             if known > 0 {
