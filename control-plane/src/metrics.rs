@@ -82,7 +82,7 @@ pub fn render(plane: &Plane) -> String {
         (
             "problems",
             "Faults of the config, tokens, certificates, stores, sets, feeds or fleet",
-            problems(plane, &members).len(),
+            problems(plane, &view, &members).len(),
         ),
     ] {
         registry.register(name, help, ConstGauge::new(value as i64));

@@ -7,7 +7,7 @@ use sidegate_harness::{
     grpc,
     process::free_address,
     redis::Redis,
-    wait::eventually,
+    wait::{eventually, throughout},
 };
 
 use crate::setup::{Site, meanwhile, redis_at, steady_client};
@@ -61,12 +61,13 @@ fn a_replaced_feed_keeps_its_terms_until_it_is_released() {
     eventually("all are read", || site.control.json("ban list")["entries"][3].is_object());
     let statuses = || site.statuses(["192.0.2.1", "10.0.0.1", "10.0.0.2", "192.0.2.2"]);
 
-    site.reconfigure(&feed("missing"));
+    fs::write(site.control.path("wrong.txt"), "127.0.0.1").unwrap();
+    site.reconfigure(&feed("wrong"));
+    site.control.await_status("feed:wrong has 1 entry held back");
     assert!(!site.control.await_status("`sidegate ban release feed:a`").contains("feed:tried"));
-    site.control.ok("ban add 192.0.2.9");
-    assert_eq!(statuses(), [403, 200, 403, 200]);
-    site.control.run("ban release feed:b").expect(0, "Lifted 1 ban");
-    assert_eq!(statuses(), [403, 200, 200, 200]);
+    throughout(1.0, "each keeps its terms", || statuses() == [403, 200, 403, 200]);
+    site.control.run("ban release feed:a").expect(0, "Lifted 1 ban");
+    assert_eq!(statuses(), [200, 200, 403, 200]);
     site.reconfigure("");
     eventually("nothing is awaited", || statuses() == [200; 4]);
 }
@@ -98,4 +99,19 @@ fn a_standby_with_a_mistyped_key_lifts_no_ban_when_it_takes_over() {
     assert_eq!(sidecar.status_for("192.0.2.1"), 403);
     second.run("ban release old").expect(0, "Lifted 1 ban");
     assert_ne!(sidecar.status_for("192.0.2.1"), 403);
+}
+
+#[test]
+fn a_store_that_began_with_a_mistyped_key_keeps_the_set_of_one_that_joins_it() {
+    let redis = Redis::start();
+    redis.call("SADD old 192.0.2.1");
+    let config = |key| shop(&[free_address()], &set(&redis, key));
+    let mut first = control(&config("old"));
+    first.stop();
+    redis.call("FLUSHALL");
+    let second = control(&config("odl"));
+    second.ok("ban add 192.0.2.2");
+    first.restart();
+    second.await_status("set:old has left the config, but its bans stay while set:odl");
+    assert_eq!(second.ok("ban export"), "192.0.2.1\n192.0.2.2\n");
 }

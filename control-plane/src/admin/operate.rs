@@ -26,11 +26,13 @@ pub async fn release(
     let (mut turn, view) = call.turn().await?;
     let names = [request.key.clone(), format!("set:{}", request.key)];
     let departed = view.departed().find(|(source, _)| names.contains(&source.to_string()));
-    let lifted = if let Some((source, _)) = departed {
+    let lifted = if let (Some((source, _)), None) = (departed, view.config.set(&request.key)) {
         departures::drop_copy(&mut turn, source);
         turn.audit(&call.author, "ban release", source.to_string(), &request.reason);
         call.commit(turn).await?;
-        view.lists.get(source).map_or(0, |list| list.live_count(0))
+        view.lists
+            .get(source)
+            .map_or(0, |list| list.live_count(0) - view.held_back(source, list).len())
     } else {
         drop(turn);
         end_hold(&call, &view, request).await?

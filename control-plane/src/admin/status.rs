@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// Those that an operator should be alerted to. The report adds remarks on what lists hold.
-pub fn problems(plane: &Plane, members: &[(String, Member)]) -> Vec<String> {
+pub fn problems(plane: &Plane, view: &View, members: &[(String, Member)]) -> Vec<String> {
     let mut problems = plane.problems.list();
     for other in plane.standbys.lock().iter().filter(|other| other.config_differs) {
         problems.push(format!(
@@ -29,7 +29,7 @@ pub fn problems(plane: &Plane, members: &[(String, Member)]) -> Vec<String> {
             other.url
         ));
     }
-    for (source, terms) in plane.engine.view().departed() {
+    for (source, terms) in view.departed() {
         if !terms.awaited.is_empty() {
             problems.push(format!(
                 "{source} has left the config, but its bans stay while {} has none: \
@@ -46,7 +46,7 @@ pub fn problems(plane: &Plane, members: &[(String, Member)]) -> Vec<String> {
 
 pub fn report(plane: &Plane) -> pb::StatusResponse {
     let (view, now, members) = (plane.engine.view(), now_ms(), plane.roster.members());
-    let mut problems = problems(plane, &members);
+    let mut problems = problems(plane, &view, &members);
     let role = match (plane.engine.active(), plane.engine.role()) {
         (Ok(_), _) => "active",
         (_, Role::Standby(_)) => "standby",

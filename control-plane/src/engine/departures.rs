@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Turn, view::View};
 use crate::{
     config::Config,
-    ledger::{List, Notes, Source, Topic},
+    ledger::{List, Notes, Source, Stamp, Topic},
 };
 
 /// What the config says of a set or a feed. It is stored, since the next config may not say it.
@@ -41,11 +41,16 @@ pub fn stored(notes: &Notes) -> Copies {
     notes.all(Topic::Terms).filter_map(read).collect()
 }
 
+fn store(notes: &mut Notes, source: &Source, terms: &Terms, stamp: Stamp) {
+    notes.set(Topic::Terms, &source.to_string(), stamp, serde_json::to_string(terms).ok());
+}
+
 /// Stores the terms of the config in `view`, and drops the copies that nothing keeps in force.
 pub(super) async fn settle(mut turn: Turn<'_>, view: &View) {
     let (mut wanted, stored) = (configured(&view.config), stored(&view.notes));
     let is_empty = |source: &Source| {
-        view.lists.get(source).is_none_or(|list| list.live_targets(0).next().is_none())
+        let mut targets = view.lists.get(source).into_iter().flat_map(|list| list.live_targets(0));
+        targets.all(|target| view.holds_back(source, target).is_some())
     };
     let configured = wanted.keys().cloned().collect_vec();
     for (source, terms) in view.departed().filter(|(source, _)| !is_empty(source)) {
@@ -61,8 +66,7 @@ pub(super) async fn settle(mut turn: Turn<'_>, view: &View) {
     }
     for (source, terms) in wanted.iter().filter(|(source, terms)| stored.get(source) != Some(terms))
     {
-        let terms = serde_json::to_string(terms).ok();
-        turn.change.notes.set(Topic::Terms, &source.to_string(), turn.stamp, terms);
+        store(&mut turn.change.notes, source, terms, turn.stamp);
     }
     let sets = view.notes.all(Topic::Set).map(|(key, _)| Source::Set(key.to_owned()));
     let feeds = view.notes.all(Topic::Feed).map(|(name, _)| Source::Feed(name.to_owned()));
@@ -73,6 +77,17 @@ pub(super) async fn settle(mut turn: Turn<'_>, view: &View) {
     }
     if !turn.change.is_empty() {
         turn.observe().await;
+    }
+}
+
+/// When two stores merge, the sources of the one in Redis count as having come in the place of our own.
+pub(super) fn meet(ours: &Notes, theirs: &Notes, change: &mut Notes, stamp: Stamp) {
+    let (ours, theirs) = (stored(ours), stored(theirs));
+    let new = theirs.keys().filter(|source| !ours.contains_key(source)).collect_vec();
+    for (source, terms) in ours.iter().filter(|(source, _)| !theirs.contains_key(source)) {
+        let mut terms = terms.clone();
+        terms.awaited.extend(new.iter().map(ToString::to_string));
+        store(change, source, &terms, stamp);
     }
 }
 

@@ -7,7 +7,10 @@ use sidegate_proto::Version;
 use sidegate_shared::{problems::Problems, time::now_ms};
 use tokio::{sync::watch, task::block_in_place};
 
-use super::view::{Touched, View};
+use super::{
+    departures,
+    view::{Touched, View},
+};
 use crate::{
     config::Config,
     ledger::{Ledger, List, RETENTION_MS, Record, Source, Topic},
@@ -153,6 +156,7 @@ impl State {
                     kept.notes.set(Topic::Set, key, stamp, SetNote::on_hold(list.live_count(now)));
                 }
             }
+            departures::meet(&self.ledger.notes, &stored.notes, &mut kept.notes, stamp);
             incoming.merge(&kept);
         }
         self.adopt(&incoming);
