@@ -131,6 +131,7 @@ fn sidecar_options(
             name: flags.name.unwrap_or_else(|| format!("{}:{}", host_name(), flags.listen.port())),
             service: flags.service.unwrap_or_default(),
         },
+        first_contact: Duration::from_secs(1),
         listen: flags.listen,
         plain_listen: flags.plain_listen,
         ops_listen: flags.ops_listen,
@@ -169,7 +170,8 @@ pub async fn up(common: &Common, flags: flags::Up) -> Result<()> {
     let upstreams =
         if demo { vec![welcome::serve_page().await?.to_string()] } else { flags.upstream };
     let config = ConfigSource { file: flags.config, redis_url: flags.redis, upstreams };
-    let services = config.load()?.services;
+    let loaded = config.load()?;
+    let services = &loaded.services;
     let names = services.keys().cloned().collect::<Vec<_>>().join(", ");
     let service = match &flags.sidecar.service {
         Some(name) => services.get(name).with_context(|| {
@@ -200,7 +202,12 @@ pub async fn up(common: &Common, flags: flags::Up) -> Result<()> {
     let control = tokio::spawn(control_plane::start(options, stop_control.clone()).await?);
     let serving = async {
         let tls = !flags.sidecar.tls_cert.is_empty();
-        let running = data_plane::start(sidecar_options(common, flags.sidecar, false)?).await?;
+        let mut options = sidecar_options(common, flags.sidecar, false)?;
+        if !loaded.has_redis() {
+            // Only the disk can keep this control plane from being active, and a stored snapshot may name other upstreams.
+            options.first_contact = Duration::from_secs(10);
+        }
+        let running = data_plane::start(options).await?;
         if !running.has_snapshot() {
             tracing::warn!(
                 "clients get 503 until the control plane is active; `sidegate status` says what it lacks"

@@ -52,12 +52,13 @@ pub use crate::{
     listen::{bind, refuse_loop},
 };
 
-/// How long the start waits to reach the control plane, and then for its first update.
-const FIRST_CONTACT: Duration = Duration::from_secs(1);
+/// How long the start waits for its first update, if it has reached the control plane.
 const FIRST_UPDATE: Duration = Duration::from_secs(10);
 
 pub struct Options {
     pub contact: Contact,
+    /// How long the start waits to reach the control plane.
+    pub first_contact: Duration,
     /// Serves TLS if there are certificates.
     pub listen: SocketAddr,
     /// Never serves TLS.
@@ -165,10 +166,11 @@ pub async fn start(options: Options) -> Result<Running> {
         leave: leave.clone(),
     };
     let following = tokio::spawn(follower.run());
-    if timeout(FIRST_CONTACT, synced.cancelled()).await.is_err()
+    let first_update = timeout(FIRST_UPDATE, synced.cancelled());
+    if timeout(options.first_contact, synced.cancelled()).await.is_err()
         && sidecar.metrics.connected.load(Relaxed)
     {
-        let _ = timeout(FIRST_UPDATE, synced.cancelled()).await;
+        let _ = first_update.await;
     }
     anyhow::ensure!(
         predecessor.is_none() || sidecar.snapshot.load().is_some(),

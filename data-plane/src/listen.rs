@@ -6,7 +6,7 @@
 use std::{
     io::{self, IoSlice, IoSliceMut, Read, Write},
     mem::MaybeUninit,
-    net::{SocketAddr, TcpListener},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     os::{fd::AsFd, unix::net::UnixStream},
     path::Path,
     time::Duration,
@@ -43,10 +43,16 @@ pub fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
 
 /// Refuses an upstream that is the sidecar's own listener, since each request would go round until the connections ran out.
 pub fn refuse_loop(upstream: SocketAddr, own: SocketAddr) -> Result<()> {
-    let ip = upstream.ip().to_canonical();
-    let on_all = own.ip().is_unspecified() && ip.is_loopback() && (own.is_ipv6() || ip.is_ipv4());
+    let (ip, own_ip) = (upstream.ip().to_canonical(), own.ip().to_canonical());
+    // A connection to the unspecified address goes to loopback.
+    let ip = match ip {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        other => other,
+    };
+    let on_all = own_ip.is_unspecified() && ip.is_loopback() && (own_ip.is_ipv6() || ip.is_ipv4());
     ensure!(
-        upstream.port() != own.port() || !(on_all || ip == own.ip()),
+        upstream.port() != own.port() || !(on_all || ip == own_ip),
         "the sidecar listens on {own}, so it would forward to itself: give your server's address as the upstream, or change --listen"
     );
     Ok(())

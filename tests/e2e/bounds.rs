@@ -49,8 +49,8 @@ fn thousands_that_dribble_headers_are_timed_out_while_others_are_served() {
         dribblers.iter_mut().for_each(|connection| drop(connection.0.get_mut().write(b"x")));
         assert_eq!(site.statuses(["192.0.2.1"]), [200]);
         site.sidecar.metric("sidegate_connections") <= 1.0
+            && reached(&site.sidecar, "header_timeout") == 2000.0
     });
-    assert_eq!(reached(&site.sidecar, "header_timeout"), 2000.0);
 }
 
 #[test]

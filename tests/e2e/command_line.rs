@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 use sidegate_harness::{
     fleet::{Node, Outcome, run, shop, sidegate},
     http,
-    process::{Process, Signal, free_address},
+    process::{Process, Signal, free_address, slow_disk},
     redis::Redis,
     upstream::Upstream,
     wait::eventually,
@@ -13,8 +13,12 @@ use sidegate_harness::{
 
 use crate::setup::{Site, redis_at};
 
-fn up(folder: &std::path::Path, flags: &[&str]) -> (Process, std::net::SocketAddr) {
-    let (address, mut command) = (free_address(), sidegate());
+fn up(
+    mut command: Command,
+    folder: &std::path::Path,
+    flags: &[&str],
+) -> (Process, std::net::SocketAddr) {
+    let address = free_address();
     command
         .args(["up", "--listen", &address.to_string(), "--ops-listen", &free_address().to_string()])
         .args(flags);
@@ -36,7 +40,7 @@ fn up(folder: &std::path::Path, flags: &[&str]) -> (Process, std::net::SocketAdd
 #[test]
 fn the_commands_that_up_prints_paste_as_they_are() {
     let folder = tempfile::tempdir().unwrap();
-    let (mut process, _) = up(folder.path(), &[]);
+    let (mut process, _) = up(sidegate(), folder.path(), &[]);
     let log = process.log();
     let pasted = log.lines().filter(|line| line.starts_with("  ")).map(|line| {
         Outcome::of(Command::new("sh").args(["-c", line]).env("no_proxy", "*").current_dir("/"))
@@ -61,7 +65,10 @@ fn the_commands_that_up_prints_paste_as_they_are() {
     assert!(process.exit_status().success());
 
     let app = Upstream::named("app");
-    let (_process, address) = up(folder.path(), &["--upstream", &app.address.to_string()]);
+    // It says that it is up only once it is, however slowly its control plane becomes active.
+    let mut slow = sidegate();
+    slow_disk(&mut slow, folder.path(), 1500);
+    let (_process, address) = up(slow, folder.path(), &["--upstream", &app.address.to_string()]);
     assert_eq!(http::get(address, "/").text(), "app");
 }
 

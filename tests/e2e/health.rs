@@ -112,12 +112,15 @@ fn drains_and_policy_changes_hold_across_the_fleet_and_fail_no_request() {
                 .run("upstream drain 127.0.0.1:1")
                 .expect(1, &format!("there are {}", a.address));
             control.restart();
+            eventually("both are back", || {
+                control.run("status").text.matches("current").count() == 2
+            });
             control.await_status("drained");
             assert_eq!(
                 [answering(&first), answering(&second), answering(&sidecar(&control))],
                 ["b"; 3]
             );
-            control.run(&format!("upstream resume {} --timeout 1s", a.address)).expect(3, "2 of 3");
+            control.run(&format!("upstream resume {}", a.address)).expect(3, "2 of 3");
             assert_eq!(answering(&second), "ab");
         },
     );

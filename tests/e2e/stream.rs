@@ -157,19 +157,14 @@ fn a_frozen_sidecar_is_named_and_the_others_enforce() {
     site.control.ok("ban add 192.0.2.9");
     frozen.process.signal(Signal::STOP);
     assert!(
-        site.control
-            .run("ban add 192.0.2.1 --timeout 2s")
-            .expect(3, &frozen.name())
-            .contains("1 of 2 sidecars")
+        site.control.run("ban add 192.0.2.1").expect(3, &frozen.name()).contains("1 of 2 sidecars")
     );
 
     // It stays on the roster long after its stream has timed out, and across a restart.
     site.control.await_status("not connected");
     site.control.restart();
     site.control.await_status("current");
-    site.control
-        .run("ban add 192.0.2.2 --timeout 2s")
-        .expect(3, &format!("{}: not connected", frozen.name()));
+    site.control.run("ban add 192.0.2.2").expect(3, &format!("{}: not connected", frozen.name()));
     assert_eq!(site.statuses(["192.0.2.1", "192.0.2.2"]), [403, 403]);
 
     frozen.process.signal(Signal::CONT);
@@ -268,7 +263,7 @@ fn a_policy_that_a_sidecar_cannot_use_holds_up_no_ban() {
 #[test]
 fn a_sidecar_refuses_a_policy_that_makes_it_its_own_upstream() {
     let site = Site::new("");
-    for host in ["127.0.0.1", "localhost", "[::ffff:127.0.0.1]"] {
+    for host in ["127.0.0.1", "localhost", "[::ffff:127.0.0.1]", "0.0.0.0"] {
         let port = site.sidecar.address.port();
         site.control.write_config(&format!("[services.shop]\nupstreams = ['{host}:{port}']"));
         site.control.await_status("would forward to itself");

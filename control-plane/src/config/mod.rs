@@ -103,6 +103,10 @@ impl ConfigSource {
 }
 
 impl Config {
+    pub fn has_redis(&self) -> bool {
+        self.redis.is_some()
+    }
+
     pub(crate) fn set(&self, key: &str) -> Option<&SetConfig> {
         self.blacklist.redis_sets.iter().find(|set| set.key == key)
     }
