@@ -160,10 +160,18 @@ fn the_promises_hold_under_faults() {
             std::thread::sleep(Duration::from_millis(10));
         }
     };
+    let evidence = || {
+        let history = history.lock().unwrap();
+        let enforced = history.changes.iter().filter(|change| change.said == Said::Enforced);
+        let decisive = history.probes.iter().filter(|probe| history.required(probe).is_some());
+        (enforced.count(), decisive.count())
+    };
+    let is_enough = |(enforced, decisive)| enforced > 20 && decisive > 1000;
     let mut random = Rng::with_seed(seed);
     meanwhile(1, operator, || {
         meanwhile(SIDECARS, visitor, || {
-            for _ in 0..rounds {
+            // A slow machine gets less done in a round, and so runs more of them.
+            for _ in (0..rounds + 4).take_while(|&round| round < rounds || !is_enough(evidence())) {
                 let mut faults = <Fault as strum::VariantArray>::VARIANTS.to_vec();
                 random.shuffle(&mut faults);
                 for fault in faults {
@@ -180,6 +188,7 @@ fn the_promises_hold_under_faults() {
     rig.converge();
     probe_everything(history, &rig);
 
+    let (enforced, decisive) = evidence();
     let history = history.lock().unwrap();
     let violations = history.violations();
     assert!(
@@ -188,14 +197,12 @@ fn the_promises_hold_under_faults() {
         violations.len(),
         &violations[..violations.len().min(5)]
     );
-    let enforced = history.changes.iter().filter(|change| change.said == Said::Enforced).count();
-    let decisive = history.probes.iter().filter(|probe| history.required(probe).is_some()).count();
     println!(
         "{} changes, {enforced} of them enforced at once; {} requests, {decisive} with one right answer",
         history.changes.len(),
         history.probes.len()
     );
-    assert!(enforced > 20 && decisive > 1000, "the run did too little to show anything");
+    assert!(is_enough((enforced, decisive)), "the run did too little to show anything");
 }
 
 #[test]
