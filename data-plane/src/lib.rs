@@ -52,7 +52,7 @@ pub use crate::{
     listen::{bind, refuse_loop},
 };
 
-/// How long the start waits for its first update, if it has reached the control plane.
+/// How long the start waits in all, if it has reached the control plane but has no update yet.
 const FIRST_UPDATE: Duration = Duration::from_secs(10);
 
 pub struct Options {

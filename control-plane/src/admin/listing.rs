@@ -71,7 +71,7 @@ fn describe(plane: &Plane, view: &View, (target, source, record): Found<'_>) -> 
     if view.layer_of(source) == Some(Layer::DryRun) {
         notes.push("dry run".to_owned());
     }
-    if source.is_copy() && view.departed().any(|(departed, _)| departed == source) {
+    if view.has_left(source) {
         notes.push(
             "its source has left the config; `sidegate status` says what it waits for".to_owned(),
         );

@@ -1,7 +1,7 @@
 //! What becomes of the bans of a set or a feed that leaves the config.
 //!
 //! They are lifted, unless others came in its place. Then they stay until each of those has an entry,
-//! so that neither a new name nor a mistyped one lets anybody through.
+//! so that neither a new name nor a mistyped one lifts a ban.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -2,6 +2,7 @@
 
 pub mod departures;
 pub mod duties;
+mod held_back;
 mod state;
 pub mod view;
 

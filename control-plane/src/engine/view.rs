@@ -70,10 +70,18 @@ impl View {
         Some(if dry_run { Layer::DryRun } else { Layer::Ban })
     }
 
+    /// Whether it is a set or a feed that the config does not name.
+    pub fn has_left(&self, source: &Source) -> bool {
+        match source {
+            Source::Set(key) => self.config.set(key).is_none(),
+            Source::Feed(name) => self.config.blacklist.feeds.iter().all(|feed| feed.name != *name),
+            _ => false,
+        }
+    }
+
     /// The sets and feeds that have left the config, and still count.
     pub fn departed(&self) -> impl Iterator<Item = (&Source, &Terms)> {
-        let configured = departures::configured(&self.config);
-        self.copies.iter().filter(move |(source, _)| !configured.contains_key(source))
+        self.copies.iter().filter(|(source, _)| self.has_left(source))
     }
 
     /// Until then nothing may be published, or the members of a set would be served.

@@ -42,7 +42,7 @@ impl Mode {
 #[derive(Default)]
 pub struct Bell {
     pub rung: Notify,
-    /// When a write was last pushed.
+    /// For a single key, when a write was last pushed.
     pub written: Mutex<Option<Instant>>,
     /// Pushes may have been missed.
     pub doubtful: AtomicBool,
@@ -213,10 +213,11 @@ impl Pushes {
             if *is_prefix && key.starts_with(name.as_bytes()) {
                 let mut keys = bell.keys.lock();
                 if keys.len() < Bell::MAX_KEYS { keys.extend([key.to_vec()]) } else { bell.doubt() }
-            } else if key != name.as_bytes() {
+            } else if key == name.as_bytes() {
+                *bell.written.lock() = Some(Instant::now());
+            } else {
                 continue;
             }
-            *bell.written.lock() = Some(Instant::now());
             bell.rung.notify_one();
         }
     }
