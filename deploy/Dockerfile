@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t sidegate .
-FROM rust:1.95-bookworm AS build
+FROM rust:1.100-bookworm AS build
 WORKDIR /source
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/source/target \

@@ -23,7 +23,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       initContainers:
         - name: sidegate
-          image: registry.example/sidegate:0.1.0 # Put your own here.
+          image: registry.example/sidegate:0.2.0 # Put your own here.
           restartPolicy: Always
           # With no --name, it is named after its pod.
           args:

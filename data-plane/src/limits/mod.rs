@@ -147,7 +147,7 @@ impl Limiter {
         visit: &Visit<'_>,
         metrics: &Metrics,
     ) -> Result<Outcome<'a>, Ambiguous> {
-        let mut applying = SmallVec::<[(&Rule, u64, u64); 4]>::new();
+        let mut applying = SmallVec::<(&Rule, u64, u64), 4>::new();
         for rule in rules {
             if rule.applies(visit.path)? {
                 applying.push((rule, rule.key(visit), 0));

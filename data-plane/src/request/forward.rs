@@ -136,7 +136,7 @@ impl<'a> Forward<'a> {
         mut guest: Option<&mut Guest<'_>>,
         mut line: Option<&mut Line>,
     ) -> Result<(Response<Content>, Option<&'a Server>), Refusal> {
-        let (mut tried, mut refusal) = (SmallVec::<[usize; 4]>::new(), Refusal::NoUpstream);
+        let (mut tried, mut refusal) = (SmallVec::<usize, 4>::new(), Refusal::NoUpstream);
         while let Some(member) = guest
             .as_ref()
             .and_then(|guest| guest.own_server(self.pool, &tried))

@@ -53,7 +53,7 @@ fn is_number(text: &[u8]) -> bool {
 
 /// Removes the headers that concern only one connection and those that `unwanted` picks, and leaves at most one length.
 fn remove_hop_by_hop(headers: &mut HeaderMap, unwanted: impl Fn(&str) -> bool) -> Dropped {
-    let (mut doomed, mut dropped) = (SmallVec::<[HeaderName; 4]>::new(), Dropped::default());
+    let (mut doomed, mut dropped) = (SmallVec::<HeaderName, 4>::new(), Dropped::default());
     let (mut lengths, mut odd_length, mut codings) = (0, false, 0);
     for (name, value) in &*headers {
         match name.as_str() {

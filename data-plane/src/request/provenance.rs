@@ -93,7 +93,7 @@ fn through_proxies(
     origin: Origin,
 ) -> Option<(HeaderValue, HeaderValue)> {
     let mut scratch = (origin.vouched > 0).then(|| client.worker.scratch.borrow_mut())?;
-    let mut vouched: SmallVec<[&[u8]; 4]> = hops(headers).take(origin.vouched).collect();
+    let mut vouched: SmallVec<&[u8], 4> = hops(headers).take(origin.vouched).collect();
     // An IPv4 address has one spelling that parses, and copying that is far cheaper than formatting.
     match vouched.pop()? {
         entry if entry.iter().all(|byte| matches!(byte, b'0'..=b'9' | b'.')) => {

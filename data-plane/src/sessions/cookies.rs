@@ -84,7 +84,7 @@ fn could_carry(pair: &[u8], cookie: &[u8]) -> bool {
 /// What a request says about its session.
 #[derive(Default)]
 pub struct Presented {
-    pub tickets: SmallVec<[Ticket; 1]>,
+    pub tickets: SmallVec<Ticket, 1>,
     pub in_url: bool,
     pub affinity: Option<u64>,
     /// The request can go on as it is, provided that its one ticket is kept.

@@ -21,10 +21,10 @@ use crate::{
 pub const ADMIN_TOKEN: &str = "admin-token-for-tests";
 pub const PROXY_TOKEN: &str = "proxy-token-for-tests";
 
-/// The binary that cargo built beside the running test, with none of the caller's `SIDEGATE_*` variables.
+/// The binary that Cargo built for the running test, with none of the caller's `SIDEGATE_*` variables.
 pub fn sidegate() -> Command {
-    let mut command =
-        Command::new(std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("sidegate"));
+    let binary = std::env::var_os("CARGO_BIN_EXE_sidegate");
+    let mut command = Command::new(binary.expect("Cargo names the binary, so run this through it"));
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("SIDEGATE_")) {
         command.env_remove(name);
     }
