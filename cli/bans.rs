@@ -123,7 +123,7 @@ async fn remove(common: &Common, kind: Kind, request: pb::RemoveRequest) -> Resu
         Text::done(&format!("Removed {}", kind.count(done.removed)), done.enforcement.as_ref());
     if !done.not_found.is_empty() {
         text.line(format!(
-            "Sidegate had no entry of its own for exactly {}.",
+            "There was no entry for exactly {} that this token can remove.",
             done.not_found.join(", ")
         ));
     }

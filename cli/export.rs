@@ -3,8 +3,9 @@
 use std::io::{self, BufWriter, Write};
 
 use anyhow::{Result, anyhow};
+use sidegate_lists::looks_like_formula;
 use sidegate_proto::{self as pb, connect::describe};
-use sidegate_shared::{lists::looks_like_formula, target::Target};
+use sidegate_shared::target::Target;
 
 use crate::{
     client::call,

@@ -8,12 +8,12 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use itertools::Itertools;
+use sidegate_lists::{self as lists, Label, Remarks};
 use sidegate_proto as pb;
 use sidegate_shared::{
-    lists::{self, Label, Remarks},
     plural::count,
     table::Table,
-    time::rfc3339,
+    time::{Expiry, rfc3339},
 };
 
 use crate::{
@@ -36,24 +36,24 @@ pub async fn run(common: &Common, flags: Import) -> Result<()> {
     let options = lists::Options {
         encoding: flags.encoding.clone(),
         column: flags.column.clone(),
-        targets_only: false,
+        ignore: flags.ignore.clone(),
     };
     let reading = load(&flags)
         .map_err(anyhow::Error::from)
-        .and_then(|bytes| Ok(lists::read(&bytes, &options)?));
+        .and_then(|bytes| Ok(lists::read(&bytes, flags.format, &options)?));
     bar.finish_and_clear();
-    let reading = reading.with_context(|| name.clone())?;
+    let (format, reading) = reading.with_context(|| name.clone())?;
     remark(&name, &reading.unreadable, "")?;
     remark(&name, &reading.skipped, "skipped: ")?;
     if reading.unreadable.count > 0 && !flags.skip_invalid {
         let lines = count(reading.unreadable.count as u64, "line", "lines");
         bail!(
-            "{name}: {lines} cannot be read, so nothing was imported; correct the file, or give --skip-invalid"
+            "{name}: {lines} cannot be read as {format}, so nothing was imported; correct the file, or give another --format, or --skip-invalid"
         );
     }
     ensure!(
         reading.entries > 0 || flags.force,
-        "{name} has no bans, so nothing was imported; to empty a list with it, give --force"
+        "{name}, read as {format}, has no bans, so nothing was imported; to empty a list with it, give --force"
     );
 
     let groups: Arc<Vec<_>> = Arc::new(
@@ -110,12 +110,14 @@ pub async fn run(common: &Common, flags: Import) -> Result<()> {
     if flags.dry_run {
         text.line(format!("{summary}. Nothing was changed."));
     }
+    text.line(format!("{name} was read as {format}."));
     if done.held_back > 0 {
         text.line(format!("Held back, as private or reserved networks or trusted proxies: {}. --include-private keeps them.", done.held_back_targets.join(", ")));
     }
     let mut report = serde_json::to_value(&done)?;
     (report["unreadable"], report["skipped"]) =
         (serde_json::to_value(&reading.unreadable)?, serde_json::to_value(&reading.skipped)?);
+    report["format"] = serde_json::to_value(format)?;
     text.print(common, &report)?;
     require_enforced(done.enforcement.as_ref())
 }
@@ -150,7 +152,11 @@ fn requests(
                 .take(TARGETS_A_MESSAGE)
                 .map(|(target, ())| target.to_string())
                 .collect_vec();
-            let expires_at = label.expires.map(|expiry| rfc3339(expiry.0)).unwrap_or_default();
+            let expires_at = match label.expires {
+                None => String::new(),
+                Some(Expiry::NEVER) => "never".to_owned(),
+                Some(Expiry(unix_ms)) => rfc3339(unix_ms),
+            };
             (!targets.is_empty()).then(|| pb::ImportGroup {
                 targets,
                 reason: label.reason.clone(),

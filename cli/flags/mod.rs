@@ -5,8 +5,10 @@ mod servers;
 use std::{net::SocketAddr, path::PathBuf};
 
 use clap::{
-    ArgAction, Args, CommandFactory, Parser, Subcommand, ValueEnum, builder::BoolishValueParser,
+    ArgAction, Args, CommandFactory, Parser, Subcommand, ValueEnum,
+    builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser},
 };
+use sidegate_lists::Format;
 use sidegate_shared::time::parse_duration;
 
 pub use self::servers::{Control, LogFormat, Proxy, ProxyToken, Sidecar, Up};
@@ -256,9 +258,15 @@ pub struct Import {
     /// The file's encoding, such as gbk or windows-1252 [default: UTF-8, or what its byte order mark says]
     #[arg(long, value_name = "NAME")]
     pub encoding: Option<String>,
-    /// The column or JSON key with the addresses, by name or number; FIRST-LAST for ranges
+    /// The file's format [default: what its content shows]
+    #[arg(long, value_parser = PossibleValuesParser::new(Format::NAMES).try_map(|name| name.parse::<Format>()))]
+    pub format: Option<Format>,
+    /// The column or JSON key with the addresses, by name or number; FIRST-LAST for ranges, ADDRESS/LENGTH for networks
     #[arg(long)]
     pub column: Option<String>,
+    /// Columns or JSON keys that say nothing about the bans, by name or number
+    #[arg(long, value_name = "COLUMN", value_delimiter = ',')]
+    pub ignore: Vec<String>,
     #[command(flatten)]
     pub change: Change,
 }

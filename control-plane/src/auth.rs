@@ -113,6 +113,15 @@ impl Tokens {
                 b.1.name
             );
         }
+        let roles = accepted.iter().map(|(_, token)| (&token.name, token.role));
+        if let Some([(name, _), _]) = roles.array_combinations().find(|[a, b]| {
+            a.0 == b.0
+                && matches!((a.1, b.1), (Role::Admin, Role::BanOnly) | (Role::BanOnly, Role::Admin))
+        }) {
+            anyhow::bail!(
+                "an admin token and a ban-only token are both called {name:?}; bans belong to a token's name, so rename one"
+            );
+        }
         self.accepted.store(Arc::new(accepted));
         outcome
     }

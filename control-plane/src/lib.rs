@@ -26,6 +26,7 @@ use parking_lot::Mutex;
 use sidegate_proto::{ControlPlane, connect::ClientTls};
 use sidegate_shared::{
     certificates::{Certificates, TlsFiles},
+    pardon::Pardoned,
     problems::Problems,
     state_folder,
 };
@@ -89,8 +90,8 @@ struct Plane {
     traffic: Traffic,
     standbys: Mutex<Vec<ControlPlane>>,
     roster: Roster,
-    debts: Buckets,
-    offences: Offences,
+    debts: Arc<Buckets>,
+    offences: Arc<Offences>,
     snapshot_turns: Semaphore,
     /// Starts the next round of duties early.
     chores: Notify,
@@ -110,9 +111,16 @@ pub async fn start(
     let lock = state_folder::lock(&options.state_dir)?;
     let (local, ledger) = block_in_place(|| Embedded::open(&options.state_dir))?;
     let problems = Arc::<Problems>::default();
+    let debts = Arc::<Buckets>::default();
+    let offences = Arc::<Offences>::default();
+    let counts = (debts.clone(), offences.clone());
+    let on_pardon = Box::new(move |clients: &Pardoned| {
+        counts.0.pardon(clients);
+        counts.1.pardon(clients);
+    });
     let plane = Arc::new(Plane {
         holder: redis::lease::holder(local.node, &options.url),
-        engine: block_in_place(|| Engine::new(config, local, ledger, problems.clone())),
+        engine: block_in_place(|| Engine::new(config, local, ledger, problems.clone(), on_pardon)),
         tokens,
         certificates: certificates.clone(),
         peer_tls: options.peer_tls,
@@ -126,8 +134,8 @@ pub async fn start(
         traffic: Traffic::default(),
         standbys: Mutex::default(),
         roster: Roster::default(),
-        debts: Buckets::default(),
-        offences: Offences::default(),
+        debts,
+        offences,
         snapshot_turns: Semaphore::new(SNAPSHOTS_AT_ONCE),
         chores: Notify::new(),
         problems,

@@ -129,6 +129,7 @@ pub async fn start(options: Options) -> Result<Running> {
     let dropped_lines = metrics.bound(Bound::AccessLog).clone();
     let sidecar = Arc::new(Sidecar {
         snapshot: Arc::default(),
+        clock: Default::default(),
         limiter: Limiter::new(options.limit_keys),
         census: Default::default(),
         certificates: options.tls.map(Certificates::load).transpose()?,
@@ -146,13 +147,13 @@ pub async fn start(options: Options) -> Result<Running> {
     let own = listeners.iter().map(|listener| listener.socket.local_addr());
     let directory = Directory::new(own.collect::<Result<_, _>>()?);
     worker::accept::start_workers(&sidecar, listeners)?;
-    let installer = Arc::new(Installer::new(sidecar.clone(), directory));
+    let installer = Arc::new(Installer::new(sidecar.clone(), saver.clone(), directory));
     load_stored(&sidecar, &installer, &saver, &options.contact.service).await;
 
     let (synced, leave, stop_ops) =
         (CancellationToken::new(), CancellationToken::new(), CancellationToken::new());
     tokio::spawn(saver.clone().run(problems));
-    tokio::spawn(installer.clone().keep_resolved());
+    tokio::spawn(installer.clone().keep_fresh());
     let debtor = sidecar.clone();
     tokio::spawn(async move { debtor.sessions.deliver_owed().await });
     tokio::spawn(keep_files_fresh(sidecar.clone(), signal(SignalKind::hangup())?));
@@ -217,7 +218,7 @@ async fn load_stored(sidecar: &Sidecar, installer: &Installer, saver: &Saver, se
             .metrics
             .confirmed_ms
             .store(millis(written.duration_since(UNIX_EPOCH).unwrap_or_default()), Relaxed);
-        outcome = installer.install(stored.bans, Some(stored.policy)).await.and(outcome);
+        outcome = installer.restore(stored).await.and(outcome);
     }
     let served = if sidecar.snapshot.load().is_some() {
         "only its older part is in force"
@@ -242,11 +243,7 @@ async fn keep_files_fresh(sidecar: Arc<Sidecar>, mut hangups: Signal) {
         // What this thread built an update in, and others freed, stays with it until it looks.
         mimalloc::collect(false);
         if let Some(certificates) = &sidecar.certificates {
-            sidecar.problems.track(
-                "certificates",
-                "the last good certificate stays",
-                certificates.reload(),
-            );
+            certificates.reload(&sidecar.problems);
         }
     }
 }

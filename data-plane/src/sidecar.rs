@@ -7,7 +7,7 @@ use std::sync::{
 
 use arc_swap::ArcSwapOption;
 use sidegate_proto::UpstreamState;
-use sidegate_shared::{certificates::Certificates, problems::Problems};
+use sidegate_shared::{certificates::Certificates, problems::Problems, time::Clock};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -17,6 +17,8 @@ use crate::{
 
 pub struct Sidecar {
     pub snapshot: Arc<ArcSwapOption<Snapshot>>,
+    /// Ends timed bans. It follows the control plane's.
+    pub clock: Clock,
     pub limiter: Limiter,
     pub census: Census,
     pub certificates: Option<Certificates>,

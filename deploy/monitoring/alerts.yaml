@@ -32,6 +32,12 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} cannot serve over 5% of its requests."
+      - alert: SidegateCertificateExpiring
+        expr: (sidegate_certificate_expiry_seconds or sidegate_control_certificate_expiry_seconds) - time() < 7 * 86400
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.file }} on {{ $labels.instance }} has less than a week left."
       - alert: SidegateProblem
         expr: sidegate_problems > 0 or sidegate_control_problems > 0
         for: 10m

@@ -1,11 +1,12 @@
 //! Server certificates for both planes, picked up again when their files change.
 
 use std::{
+    ops::RangeInclusive,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use arc_swap::ArcSwap;
 use rustls::{
     RootCertStore, ServerConfig,
@@ -14,6 +15,12 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
     server::{ClientHello, ParsedCertificate, ResolvesServerCert, WebPkiClientVerifier},
     sign::CertifiedKey,
+};
+use x509_parser::{extensions::GeneralName, parse_x509_certificate};
+
+use crate::{
+    problems::Problems,
+    time::{now_ms, rfc3339},
 };
 
 #[derive(Clone, Debug)]
@@ -25,60 +32,88 @@ pub struct TlsFiles {
 }
 
 pub struct Certificates {
-    files: TlsFiles,
-    /// The config, and the file contents that it was built from.
-    loaded: ArcSwap<(Arc<ServerConfig>, Vec<Vec<u8>>)>,
+    client_ca: Option<PathBuf>,
+    pairs: Arc<ByName>,
+    /// The config, and the content of `client_ca` that it was built from.
+    config: ArcSwap<(Arc<ServerConfig>, Vec<u8>)>,
 }
 
 impl Certificates {
-    pub fn load(files: TlsFiles) -> Result<Self> {
-        let contents = files.contents()?;
-        Ok(Self { loaded: ArcSwap::from_pointee((files.config()?, contents)), files })
+    pub fn load(TlsFiles { pairs, client_ca }: TlsFiles) -> Result<Self> {
+        let pairs = pairs.into_iter().map(|(cert, key)| {
+            let content = [read(&cert)?, read(&key)?];
+            Ok(ArcSwap::from_pointee(Pair::parse(cert, key, content)?))
+        });
+        let pairs = Arc::new(ByName(pairs.collect::<Result<_>>()?));
+        let config = ArcSwap::from_pointee(config(client_ca.as_deref(), &pairs)?);
+        Ok(Self { client_ca, pairs, config })
     }
 
     pub fn config(&self) -> Arc<ServerConfig> {
-        self.loaded.load().0.clone()
+        self.config.load().0.clone()
     }
 
-    /// On an error, such as a new certificate whose key is not written yet, the last good ones stay.
-    pub fn reload(&self) -> Result<()> {
-        let contents = self.files.contents()?;
-        if contents != self.loaded.load().1 {
-            self.loaded.store(Arc::new((self.files.config()?, contents)));
-            tracing::info!("certificates reloaded");
+    /// Each certificate's file, and the Unix time in seconds at which the one in use expires.
+    pub fn expiries(&self) -> impl Iterator<Item = (String, u64)> {
+        self.pairs.0.iter().map(|pair| {
+            let pair = pair.load();
+            (
+                pair.cert.display().to_string().replace(['"', '\\', '\n'], "_"),
+                pair.valid.end() / 1000,
+            )
+        })
+    }
+
+    /// Whatever cannot be used, such as a certificate whose key is not written yet, leaves the last good one in place.
+    pub fn reload(&self, problems: &Problems) {
+        for pair in &self.pairs.0 {
+            let renewed = pair.load().renewed();
+            let problem = match renewed {
+                Err(error) => Some(format!("the last good certificate stays: {error:#}")),
+                Ok(renewed) => {
+                    if let Some(renewed) = renewed {
+                        tracing::info!("certificates reloaded: {}", renewed.cert.display());
+                        pair.store(Arc::new(renewed));
+                    }
+                    pair.load()
+                        .fault()
+                        .map(|fault| format!("clients will refuse a certificate: {fault}"))
+                }
+            };
+            problems.set(&format!("certificate {}", pair.load().cert.display()), problem);
+        }
+        problems.track("client authority", "the last good one stays", self.reload_client_ca());
+    }
+
+    fn reload_client_ca(&self) -> Result<()> {
+        if let Some(file) = &self.client_ca
+            && read(file)? != self.config.load().1
+        {
+            self.config.store(Arc::new(config(Some(file), &self.pairs)?));
         }
         Ok(())
     }
 }
 
-impl TlsFiles {
-    fn contents(&self) -> Result<Vec<Vec<u8>>> {
-        let paths = self.pairs.iter().flat_map(|(cert, key)| [cert, key]).chain(&self.client_ca);
-        paths
-            .map(|path| {
-                std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
-            })
-            .collect()
-    }
+fn read(path: &Path) -> Result<Vec<u8>> {
+    std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}
 
-    fn config(&self) -> Result<Arc<ServerConfig>> {
-        let builder = ServerConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()?;
-        let builder = match &self.client_ca {
-            Some(ca) => builder.with_client_cert_verifier(
-                WebPkiClientVerifier::builder_with_provider(roots(ca)?.into(), provider())
-                    .build()?,
-            ),
-            None => builder.with_no_client_auth(),
-        };
-        let keys =
-            self.pairs.iter().map(|(cert, key)| certified_key(cert, key)).collect::<Result<_>>()?;
-        let mut config = builder.with_cert_resolver(Arc::new(ByName(keys)));
-        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        // Without tickets, rustls lets only the last hundred or so clients resume.
-        config.ticketer = aws_lc_rs::Ticketer::new()?;
-        Ok(Arc::new(config))
-    }
+fn config(client_ca: Option<&Path>, pairs: &Arc<ByName>) -> Result<(Arc<ServerConfig>, Vec<u8>)> {
+    let content = client_ca.map(read).transpose()?.unwrap_or_default();
+    let builder =
+        ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let builder = match client_ca {
+        Some(ca) => builder.with_client_cert_verifier(
+            WebPkiClientVerifier::builder_with_provider(roots(ca)?.into(), provider()).build()?,
+        ),
+        None => builder.with_no_client_auth(),
+    };
+    let mut config = builder.with_cert_resolver(pairs.clone());
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    // Without tickets, rustls lets only the last hundred or so clients resume.
+    config.ticketer = aws_lc_rs::Ticketer::new()?;
+    Ok((Arc::new(config), content))
 }
 
 pub fn provider() -> Arc<CryptoProvider> {
@@ -101,29 +136,93 @@ pub fn roots(path: &Path) -> Result<RootCertStore> {
     Ok(roots)
 }
 
-fn certified_key(cert: &Path, key: &Path) -> Result<Arc<CertifiedKey>> {
-    // The parser's own error can quote a line of the key.
-    let secret = PrivateKeyDer::from_pem_file(key).ok();
-    let secret = secret
-        .with_context(|| format!("{} holds no unencrypted PEM private key", key.display()))?;
-    let pair = CertifiedKey::from_der(read_chain(cert)?, secret, &provider())
-        .with_context(|| format!("{} is not a usable key for {}", key.display(), cert.display()))?;
-    Ok(Arc::new(pair))
+/// A certificate chain and its key.
+struct Pair {
+    cert: PathBuf,
+    key: PathBuf,
+    /// What the two files held.
+    content: [Vec<u8>; 2],
+    certified: Arc<CertifiedKey>,
+    names: Vec<String>,
+    /// In Unix milliseconds.
+    valid: RangeInclusive<u64>,
 }
 
-#[derive(Debug)]
-struct ByName(Vec<Arc<CertifiedKey>>);
+impl Pair {
+    fn parse(cert: PathBuf, key: PathBuf, content: [Vec<u8>; 2]) -> Result<Self> {
+        // The parser's own error can quote a line of the key.
+        let secret = PrivateKeyDer::from_pem_slice(&content[1]).ok();
+        let secret = secret
+            .with_context(|| format!("{} holds no unencrypted PEM private key", key.display()))?;
+        let certified = CertifiedKey::from_der(read_chain(&cert)?, secret, &provider())
+            .with_context(|| {
+                format!("{} is not a usable key for {}", key.display(), cert.display())
+            })?;
+        let (_, leaf) = parse_x509_certificate(certified.end_entity_cert()?)
+            .with_context(|| format!("cannot read the certificate in {}", cert.display()))?;
+        let alternatives = leaf.subject_alternative_name().ok().flatten();
+        let names = alternatives.iter().flat_map(|extension| &extension.value.general_names);
+        let names = names.filter_map(|name| match name {
+            GeneralName::DNSName(name) => Some(name.to_ascii_lowercase()),
+            _ => None,
+        });
+        let names = names.collect();
+        let [from, until] = [leaf.validity().not_before, leaf.validity().not_after]
+            .map(|time| u64::try_from(time.timestamp()).unwrap_or(0) * 1000);
+        Ok(Self { cert, key, content, certified: Arc::new(certified), names, valid: from..=until })
+    }
+
+    /// Why clients would refuse it now.
+    fn fault(&self) -> Option<String> {
+        let file = self.cert.display();
+        match now_ms() {
+            now if now > *self.valid.end() => {
+                Some(format!("{file} expired at {}", rfc3339(*self.valid.end())))
+            }
+            now if now < *self.valid.start() => {
+                Some(format!("{file} is not valid before {}", rfc3339(*self.valid.start())))
+            }
+            _ => None,
+        }
+    }
+
+    /// What the files hold now, if they have changed.
+    fn renewed(&self) -> Result<Option<Self>> {
+        let content = [read(&self.cert)?, read(&self.key)?];
+        if content == self.content {
+            return Ok(None);
+        }
+        let renewed = Self::parse(self.cert.clone(), self.key.clone(), content)?;
+        if let (Some(fault), None) = (renewed.fault(), self.fault()) {
+            bail!(fault);
+        }
+        Ok(Some(renewed))
+    }
+
+    /// How well it fits a name: a valid one beats one that is not, and then an exact name a wildcard.
+    fn rank(&self, name: &str) -> Option<(bool, bool)> {
+        let leaf = ParsedCertificate::try_from(self.certified.cert.first()?).ok()?;
+        verify_server_name(&leaf, &ServerName::try_from(name).ok()?).ok()?;
+        let is_exact = self.names.iter().any(|own| own.eq_ignore_ascii_case(name));
+        Some((self.valid.contains(&now_ms()), is_exact))
+    }
+}
+
+struct ByName(Vec<ArcSwap<Pair>>);
+
+/// It holds keys, so it shows nothing.
+impl std::fmt::Debug for ByName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("ByName")
+    }
+}
 
 impl ResolvesServerCert for ByName {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let name = hello
-            .server_name()
-            .filter(|_| self.0.len() > 1)
-            .and_then(|name| ServerName::try_from(name).ok());
-        let covers = |key: &CertifiedKey| {
-            let name = name.as_ref()?;
-            verify_server_name(&ParsedCertificate::try_from(key.cert.first()?).ok()?, name).ok()
-        };
-        self.0.iter().find(|key| covers(key).is_some()).or(self.0.first()).cloned()
+        let name = hello.server_name().filter(|_| self.0.len() > 1);
+        // Of several that rank alike, the last of this order is taken, which is the first that was given.
+        let pairs = self.0.iter().rev().map(ArcSwap::load);
+        let best = pairs.max_by_key(|pair| name.and_then(|name| pair.rank(name)))?;
+        Some(best.certified.clone())
     }
 }

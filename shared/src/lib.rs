@@ -2,7 +2,7 @@
 
 pub mod blacklist;
 pub mod certificates;
-pub mod lists;
+pub mod pardon;
 pub mod path;
 pub mod plural;
 pub mod policy;

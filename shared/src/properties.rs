@@ -87,7 +87,12 @@ proptest! {
     fn the_blacklist_agrees_with_a_naive_model(steps in steps(), within in crowded_target(), from in crowded_target()) {
         let (mut blacklist, mut model) = (Blacklist::default(), Model::default());
         for step in steps {
+            let (before, targets_before) = (blacklist.clone(), model[0].keys().copied().collect_vec());
             blacklist = blacklist.apply(&take(step, &mut model));
+            prop_assert_eq!(
+                before.layer(Layer::Ban).missing_from(blacklist.layer(Layer::Ban)).map(|(target, _)| target).collect_vec(),
+                targets_before.into_iter().filter(|target| !model[0].contains_key(target)).collect_vec()
+            );
             prop_assert_eq!(&contents(&blacklist), &model);
             let bans = blacklist.layer(Layer::Ban);
             prop_assert_eq!(bans.len(), model[0].len());

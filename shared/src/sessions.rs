@@ -67,27 +67,48 @@ pub enum Session {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Login {
     pub user: CompactString,
-    /// Separated by commas, and shared by all who have the same.
-    pub permissions: Arc<String>,
+    /// Shared by all who have the same.
+    pub grants: Arc<Grants>,
+}
+
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
+pub struct Grants {
+    /// Separated by commas.
+    pub permissions: Box<str>,
+    /// Where cookies are signed, a `signature_hash` for each secret.
+    pub signatures: Box<[u64]>,
+}
+
+impl Grants {
+    pub fn new(permissions: String, signatures: Vec<u64>) -> Self {
+        Self { permissions: permissions.into(), signatures: signatures.into() }
+    }
+}
+
+/// Of `ID.SIGNATURE`. With it a sidecar can check a cookie, though it has no secret to sign one.
+pub fn signature_hash(signed: &str) -> u64 {
+    IdHash::of(signed).0
 }
 
 /// Makes sessions with the same permissions share them.
 #[derive(Default)]
 pub struct Interner {
-    known: HashSet<Arc<String>>,
+    known: HashSet<Arc<Grants>>,
     prune_at: usize,
 }
 
 impl Interner {
-    pub fn login(&mut self, user: &str, permissions: String) -> Login {
+    pub fn login(&mut self, user: &str, grants: Grants) -> Login {
+        if !grants.signatures.is_empty() {
+            return Login { user: user.into(), grants: Arc::new(grants) };
+        }
         if self.known.len() > self.prune_at {
             self.known.retain(|known| Arc::strong_count(known) > 1);
             self.prune_at = self.known.len() * 2 + 64;
         }
-        let permissions =
-            self.known.get(&permissions).cloned().unwrap_or_else(|| Arc::new(permissions));
-        self.known.insert(permissions.clone());
-        Login { user: user.into(), permissions }
+        let grants = self.known.get(&grants).cloned().unwrap_or_else(|| Arc::new(grants));
+        self.known.insert(grants.clone());
+        Login { user: user.into(), grants }
     }
 
     pub fn read(&mut self, record: SessionRecord) -> Change {
@@ -95,7 +116,8 @@ impl Interner {
         match record.state() {
             SessionState::Unknown => (hash, None),
             SessionState::Live => {
-                (hash, Some(Session::Live(self.login(&record.user, record.permissions))))
+                let grants = Grants::new(record.permissions, record.signatures);
+                (hash, Some(Session::Live(self.login(&record.user, grants))))
             }
             SessionState::Moved => (hash, Some(Session::Moved)),
             SessionState::Dead => (hash, Some(Session::Dead)),
@@ -191,7 +213,7 @@ impl SessionMap {
 
 fn fingerprint((hash, session): &(IdHash, Session)) -> u64 {
     let (user, permissions) = match session {
-        Session::Live(login) => (login.user.as_str(), login.permissions.as_str()),
+        Session::Live(login) => (login.user.as_str(), &*login.grants.permissions),
         Session::Moved => ("\0", "moved"),
         Session::Dead => ("\0", "dead"),
     };
@@ -200,26 +222,28 @@ fn fingerprint((hash, session): &(IdHash, Session)) -> u64 {
 
 pub fn chunks(changes: impl Iterator<Item = Change>) -> impl Iterator<Item = SessionUpdate> {
     let records = changes.map(|(hash, session)| {
-        let (state, user, permissions) = match session {
-            None => (SessionState::Unknown, String::new(), String::new()),
-            Some(Session::Moved) => (SessionState::Moved, String::new(), String::new()),
-            Some(Session::Dead) => (SessionState::Dead, String::new(), String::new()),
-            Some(Session::Live(login)) => {
-                (SessionState::Live, login.user.into(), login.permissions.to_string())
-            }
-        };
-        SessionRecord {
+        let record = |state: SessionState| SessionRecord {
             hash_high: hash.0,
             hash_low: hash.1,
             state: state.into(),
-            user,
-            permissions,
+            ..SessionRecord::default()
+        };
+        match session {
+            None => record(SessionState::Unknown),
+            Some(Session::Moved) => record(SessionState::Moved),
+            Some(Session::Dead) => record(SessionState::Dead),
+            Some(Session::Live(Login { user, grants })) => SessionRecord {
+                user: user.into(),
+                permissions: grants.permissions.to_string(),
+                signatures: grants.signatures.to_vec(),
+                ..record(SessionState::Live)
+            },
         }
     });
     records.batching(|records| {
         let mut size = 0;
         let fits = |record: &SessionRecord| {
-            size += 32 + record.user.len() + record.permissions.len();
+            size += 32 + record.user.len() + record.permissions.len() + 8 * record.signatures.len();
             size < CHUNK_BYTES
         };
         let records = records.take_while_inclusive(fits).collect_vec();
@@ -245,7 +269,7 @@ mod tests {
                 let changes = step.into_iter().map(|(number, kind)| match kind {
                     0 => (hash(number), None),
                     1 => (hash(number), Some(Session::Dead)),
-                    _ => (hash(number), Some(Session::Live(interner.login("alice", kind.to_string())))),
+                    _ => (hash(number), Some(Session::Live(interner.login("alice", Grants::new(kind.to_string(), vec![number; usize::from(kind % 2)]))))),
                 });
                 let changes = changes.collect_vec();
                 model.extend(changes.clone());

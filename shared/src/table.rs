@@ -301,9 +301,10 @@ impl TargetSet {
         self.v4_addresses.len() + self.others.len()
     }
 
-    /// Those that hold more than one address, in no order.
-    pub fn ranges(&self) -> impl Iterator<Item = Target> {
-        self.others.iter().copied().filter(|target| target.first() != target.last())
+    /// In no order, and with repeats.
+    pub fn iter(&self) -> impl Iterator<Item = Target> {
+        let addresses = self.v4_addresses.iter().map(|&address| Target::V4(address, address));
+        addresses.chain(self.others.iter().copied())
     }
 
     /// With repeats.

@@ -10,7 +10,7 @@ use bytes::{Buf, BufMut};
 use ipnet::{IpNet, Ipv4Subnets, Ipv6Subnets};
 use itertools::Either;
 
-/// The first and last address of a range, in that order. IPv4-mapped IPv6 is IPv4.
+/// The first and last address of a range, in that order. IPv4-mapped and NAT64 addresses are IPv4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize)]
 #[serde(try_from = "String")]
 pub enum Target {
@@ -36,6 +36,14 @@ const fn v4(a: u8, b: u8, length: u32) -> Target {
 
 const fn v6(start: u128, length: u32) -> Target {
     Target::V6(start << 112, start << 112 | u128::MAX >> length)
+}
+
+/// The well-known prefix under which IPv4 clients reach an IPv6 network (RFC 6052).
+pub const NAT64: Target = Target::V6(0x64_ff9b << 96, 0x64_ff9b << 96 | u32::MAX as u128);
+
+/// The one address that stands for a client, however it was reached.
+pub fn canonical(address: IpAddr) -> IpAddr {
+    Target::from(address).first()
 }
 
 pub const SPECIAL: [Target; 15] = [
@@ -66,7 +74,20 @@ impl Target {
             (_, (IpAddr::V6(first), IpAddr::V6(last))) => Self::V6(first.into(), last.into()),
             _ => return Err("it mixes IPv4 and IPv6"),
         };
-        if target.first() > target.last() { Err("it ends before it starts") } else { Ok(target) }
+        if target.first() > target.last() {
+            Err("it ends before it starts")
+        } else {
+            Ok(target.translated())
+        }
+    }
+
+    /// The IPv4 target behind one under the NAT64 prefix. That prefix never carries a private
+    /// address, so it is no way to pass for a trusted proxy.
+    pub fn translated(self) -> Self {
+        let Self::V6(first, last) = self else { return self };
+        let v4 = Self::V4(first as u32, last as u32);
+        let is_inside = [first, last].iter().all(|&end| NAT64.overlaps(Self::V6(end, end)));
+        if is_inside && !v4.is_special() { v4 } else { self }
     }
 
     /// What counts as one client: an IPv4 address, or the /64 around an IPv6 one.
@@ -124,7 +145,8 @@ impl Target {
                 Ipv6Subnets::new(first.into(), last.into(), 0)
                     // No client has such an address, and the network would read back as IPv4.
                     .filter(|net| net.network().to_ipv4_mapped().is_none())
-                    .map(|net| Self::V6(net.network().into(), net.broadcast().into())),
+                    .map(|net| Self::V6(net.network().into(), net.broadcast().into()))
+                    .filter(|&network| network.translated() == network),
             ),
         }
     }
@@ -185,7 +207,7 @@ impl From<IpAddr> for Target {
     fn from(address: IpAddr) -> Self {
         match address.to_canonical() {
             IpAddr::V4(address) => Self::V4(address.into(), address.into()),
-            IpAddr::V6(address) => Self::V6(address.into(), address.into()),
+            IpAddr::V6(address) => Self::V6(address.into(), address.into()).translated(),
         }
     }
 }
@@ -290,6 +312,10 @@ mod tests {
             ("192.0.2.1-192.0.2.9", "192.0.2.1-192.0.2.9"),
             ("::ffff:192.0.2.1", "192.0.2.1"),
             ("::ffff:192.0.2.0/120", "192.0.2.0/24"),
+            ("64:ff9b::192.0.2.1", "192.0.2.1"),
+            ("64:ff9b::c000:200/120", "192.0.2.0/24"),
+            ("64:ff9b::127.0.0.1", "64:ff9b::7f00:1"),
+            ("64:ff9b::/96", "64:ff9b::/96"),
             ("[2001:DB8::]/32", "2001:db8::/32"),
             ("::/0", "::/0"),
             ("0.0.0.0/0", "0.0.0.0/0"),

@@ -3,7 +3,7 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use itertools::{EitherOrBoth, Itertools};
+use itertools::{Either, EitherOrBoth, Itertools};
 
 use crate::{table::Table, target::Target};
 
@@ -80,6 +80,17 @@ impl<V> TargetMap<V> {
     pub fn iter_from(&self, from: Target) -> impl Iterator<Item = (Target, &V)> {
         let overlay = self.overlay.iter_from(from).map(|(target, value)| (target, value.as_ref()));
         patch(self.base.iter_from(from), overlay)
+    }
+
+    /// The entries whose targets a later map lacks. It walks only the overlay while the two share a base.
+    pub fn missing_from<'a>(&'a self, later: &'a Self) -> impl Iterator<Item = (Target, &'a V)> {
+        if Arc::ptr_eq(&self.base, &later.base) {
+            let removed = later.overlay.iter().filter(|(_, value)| value.is_none());
+            Either::Left(removed.filter_map(|(target, _)| Some((target, self.get(target)?))))
+        } else {
+            let gone = join(self.iter(), later.iter()).filter(|(.., later)| later.is_none());
+            Either::Right(gone.filter_map(|(target, value, _)| Some((target, value?))))
+        }
     }
 
     /// Every value that occurs, and perhaps some that were lately replaced.

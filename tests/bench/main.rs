@@ -2,8 +2,6 @@
 //!
 //! The proxy under test has one worker on core 0. The load, the upstreams and Redis share core 1.
 
-#![expect(clippy::unwrap_used, reason = "a failed step of the benchmark should panic")]
-
 mod bans;
 mod calls;
 mod cost;

@@ -204,3 +204,80 @@ fn proxies_are_never_banned_automatically_and_such_bans_are_bounded() {
     site.control.run("ban remove 192.0.2.1").expect(0, "Removed 1 ban");
     assert_eq!(site.control.ok("ban export"), "2001:db8::/64\n");
 }
+
+#[test]
+fn a_changed_rate_applies_at_once() {
+    for scope in ["local", "fleet"] {
+        let rule = |rate: &str| {
+            limit(&format!(
+                "rate = '{rate}'\nscope = '{scope}'\nban = {{ after = 3, within = '1h', for = '1h' }}"
+            ))
+        };
+        let site = Site::new(&rule("1/d"));
+        assert_eq!(site.statuses(["192.0.2.1"; 3]), [200, 429, 429]);
+        site.reconfigure(&rule("1000/s"));
+        throughout(0.5, "it is served", || site.statuses(["192.0.2.1"]) == [200]);
+        site.reconfigure(&rule("2/d"));
+        assert_eq!(site.statuses(["192.0.2.1"; 3]), [200, 200, 429]);
+        throughout(0.5, "refusals under the old rate do not count", || {
+            site.control.ok("ban export").is_empty()
+        });
+    }
+}
+
+#[test]
+fn lifting_a_ban_clears_that_clients_counts_and_offences() {
+    for (settings, client) in
+        [("key = ['ip', 'path']", "192.0.2.1"), ("scope = 'fleet'", "2001:db8::1")]
+    {
+        let site = Site::new(&limit(&format!(
+            "{settings}\nrate = '3/d'\nban = {{ after = 3, within = '1h', for = '1h' }}"
+        )));
+        assert_eq!(site.statuses(["192.0.2.2"; 3]), [200; 3]);
+        // The refusals after the third would count towards a next ban.
+        let mut connection = site.sidecar.connect();
+        let burst = sidegate_harness::http::request(
+            "GET",
+            "/",
+            &[&format!("X-Forwarded-For: {client}")],
+            "",
+        );
+        connection.write(burst.repeat(8));
+        eventually("it is banned", || site.statuses([client]) == [403]);
+        site.control.ok(&format!("ban remove {}", site.control.ok("ban export").trim()));
+
+        assert_eq!(site.statuses([client]), [200]);
+        throughout(0.3, "it stays lifted", || site.control.ok("ban export").is_empty());
+        assert_eq!(
+            site.statuses([client, client, client, client, "192.0.2.2"]),
+            [200, 200, 429, 429, 429]
+        );
+        throughout(0.5, "two refusals are not enough", || site.control.ok("ban export").is_empty());
+    }
+}
+
+#[test]
+fn a_dry_run_refuses_no_ambiguous_path() {
+    let site = Site::new(&limit("rate = '1/h'\npaths = ['/login']\ndry_run = true"));
+    assert_eq!(site.sidecar.connect().get("/x/..;/login", &[]).status(), 200);
+    assert_eq!(site.sidecar.metric("sidegate_requests_total{decision=\"would_refuse\"}"), 1.0);
+}
+
+#[test]
+fn clients_behind_nat64_are_their_ipv4_addresses() {
+    let site = Site::new(&limit("rate = '1/h'"));
+    site.control.ok("ban add 198.51.100.0/24");
+    assert_eq!(
+        site.statuses([
+            "64:ff9b::192.0.2.1",
+            "64:ff9b::c000:202",
+            "192.0.2.1",
+            "64:ff9b::198.51.100.7"
+        ]),
+        [200, 200, 429, 403]
+    );
+    assert_eq!(site.app.last().header("x-real-ip"), Some("192.0.2.2"));
+    site.control.run("why 64:ff9b::198.51.100.7").expect(0, "198.51.100.7 is refused");
+    // The prefix makes nobody a trusted proxy.
+    assert_eq!(site.statuses(["198.51.100.7, 64:ff9b::127.0.0.1"]), [200]);
+}

@@ -1,16 +1,8 @@
-//! Imports, exports and feeds. The forms themselves are tested beside their reader.
+//! Imports and exports. The formats themselves are tested beside their readers.
 
-use std::{
-    fs,
-    sync::{Arc, Mutex},
-};
+use std::fs;
 
-use sidegate_harness::{
-    fleet::{Outcome, cli},
-    grpc,
-    upstream::Upstream,
-    wait::eventually,
-};
+use sidegate_harness::fleet::{Outcome, cli};
 
 use crate::setup::Site;
 
@@ -77,66 +69,25 @@ fn every_export_imports_again_unchanged() {
 }
 
 #[test]
-fn a_feed_sends_only_differences_and_keeps_its_last_good_list() {
-    let page = |tag: &str, body: &str| {
-        format!("HTTP/1.1 200 OK\r\nETag: {tag}\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+fn an_import_reports_its_format_and_asks_where_it_would_have_to_guess() {
+    let site = Site::new("");
+    let table = "203.0.113.5 OK\n192.0.2.7 REJECT spam\n198.51.100.0/24 554 go away\n";
+    import(&site, table, "--replace mail").expect(0, "was read as postfix");
+    assert_eq!(site.statuses(["192.0.2.7", "198.51.100.9", "203.0.113.5"]), [403, 403, 200]);
+    import(&site, table, "--format nginx").expect(1, "2 lines cannot be read as nginx");
+
+    let sizes = "192.0.2.8,32\n203.0.113.0,24\n";
+    import(&site, sizes, "")
+        .expect(1, "line 2: \"24\" could be the size of a network: give --column 1/2");
+    import(&site, sizes, "--replace sizes --ignore 2").expect(0, "was read as plain");
+    assert_eq!(site.statuses(["203.0.113.0", "203.0.113.9"]), [403, 200]);
+    import(&site, sizes, "--replace sizes --column 1/2").expect(0, "was read as csv");
+    assert_eq!(site.statuses(["203.0.113.0", "203.0.113.9"]), [403, 403]);
+
+    import(&site, "ip,expires\n192.0.2.20,forever\n192.0.2.21,2099-12-31\n", "--for 1h")
+        .expect(0, "Added 2");
+    let ends = |address: &str| {
+        site.control.json(&format!("why {address}"))["bans"][0]["expires_at"].clone()
     };
-    let many = grpc::addresses(0..5000).join("\n");
-    let answer =
-        Arc::new(Mutex::new(page("one", &format!("{many}\n192.0.2.1\n10.0.0.0/8\noops\n"))));
-    let current = answer.clone();
-    let source = Upstream::new(move |call| {
-        let answer = current.lock().unwrap().clone();
-        let unchanged = call
-            .request
-            .header("if-none-match")
-            .is_some_and(|tag| answer.contains(&format!("ETag: {tag}\r\n")));
-        call.write(if unchanged { "HTTP/1.1 304 Not Modified\r\n\r\n" } else { &answer })
-            .and_then(|()| call.hang_up())
-    });
-    let mut site = Site::new(&format!(
-        "[[blacklist.feeds]]\nname = \"drop\"\nurl = \"http://{}/list?key=hunter2\"\nevery = \"100ms\"",
-        source.address
-    ));
-    eventually("it is in force", || site.statuses(["192.0.2.1", "10.0.0.1"]) == [403, 200]);
-    assert!(site.control.await_status("line 5003: \"oops\"").contains("held back: 10.0.0.0/8"));
-    eventually("it asks conditionally", || source.last().header("if-none-match") == Some("one"));
-
-    let sent = site.control.metric("sidegate_control_update_bytes_sent_total");
-    *answer.lock().unwrap() = page("two", &format!("{many}\n192.0.2.2\n"));
-    eventually("the change is in force", || {
-        site.statuses(["192.0.2.1", "192.0.2.2"]) == [200, 403]
-    });
-    assert!(site.control.metric("sidegate_control_update_bytes_sent_total") - sent < 200.0);
-
-    for (failure, cause) in [
-        ("HTTP/1.1 500 Oops\r\nContent-Length: 10\r\n\r\n192.0.2.3\n".to_owned(), "answered 500"),
-        ("HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n192.0.2.3\n".to_owned(), "it was cut off:"),
-        ("HTTP/1.1 200 OK\r\n\r\n192.0.2.3\n192.0.2.4".to_owned(), "in the middle of a line"),
-        (page("a", ""), "no entries"),
-        (page("b", "<!DOCTYPE html>\n192.0.2.3\n"), "web page"),
-        (page("c", &format!("192.0.2.3\n{}", "oops\n".repeat(9))), "9 of its lines"),
-        (page("d", "192.0.2.3\n"), "shrank from 5001"),
-        (String::new(), "error sending request"),
-    ] {
-        *answer.lock().unwrap() = failure;
-        assert!(!site.control.await_status(cause).contains("hunter2"));
-        assert_eq!(site.statuses(["192.0.2.2", "192.0.2.3"]), [403, 200]);
-    }
-    site.control.restart();
-    site.control.await_status("the feed drop failed");
-    assert_eq!(site.control.json("why 192.0.2.2")["bans"][0]["source"], "feed:drop");
-    assert!(!site.control.process.log().contains("hunter2"));
-}
-
-#[test]
-fn a_file_can_be_a_feed_and_one_that_never_answers_holds_nothing_up() {
-    let site = Site::new(
-        "[[blacklist.feeds]]\nname = \"local\"\nurl = \"deny.txt\"\nevery = \"100ms\"\ninclude_private = true",
-    );
-    site.control.await_status("deny.txt");
-    fs::write(site.control.path("deny.txt"), "10.0.0.0/8").unwrap();
-    eventually("it is in force", || site.statuses(["10.0.0.1"]) == [403]);
-    site.reconfigure("");
-    eventually("it is lifted", || site.statuses(["10.0.0.1"]) == [200]);
+    assert_eq!([ends("192.0.2.20"), ends("192.0.2.21")], ["", "2099-12-31T00:00:00Z"]);
 }

@@ -1,19 +1,21 @@
 //! End-to-end tests, on the real binary and real servers.
 
-#![expect(clippy::unwrap_used, reason = "a failed step of a test should panic")]
-
 mod admin_api;
 mod balancing;
 mod bans;
 mod bounds;
+mod certificates;
 mod client_address;
+mod clocks;
 mod command_line;
 mod conformance;
+mod connection_logins;
 mod console;
 mod departures;
 mod deploy;
 mod differential;
 mod fault_run;
+mod feeds;
 mod forwarding;
 mod health;
 mod http2_upstreams;
@@ -21,9 +23,11 @@ mod limits;
 mod lists;
 mod network;
 mod operation;
+mod ownership;
 mod protocols;
 mod redis_faults;
 mod redis_topologies;
+mod released;
 mod security;
 mod sessions;
 mod setup;

@@ -100,7 +100,7 @@ pub fn steady_client(address: SocketAddr, client: &'static str, status: u16) -> 
         let answer: Message =
             connection.send(request("POST", "/", &[&format!("X-Forwarded-For: {client}")], "x"));
         assert_eq!(answer.status(), status, "{}", answer.text());
-        kept = Some(connection).filter(|_| answer.header("connection") != Some("close"));
+        kept = (answer.header("connection") != Some("close")).then_some(connection);
     }
 }
 

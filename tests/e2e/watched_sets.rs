@@ -222,3 +222,40 @@ fn a_tag_announces_a_removal_although_the_push_is_read_after_a_slow_write() {
         site.statuses(["192.0.2.2", "192.0.2.3"]) == [200, 403]
     });
 }
+
+#[test]
+fn a_set_that_redis_evicts_goes_on_hold() {
+    let redis = &Redis::start();
+    redis.add_all("deny:ips", &grpc::addresses(0..100_000));
+    redis.call("SADD deny:ips 192.0.2.1");
+    let site = watching(redis, UNTAGGED_SET);
+    let mut connection = redis.connection();
+    let info: String = redis.query("INFO memory");
+    let used = info.lines().find_map(|line| line.strip_prefix("used_memory:")).unwrap();
+    let dump: Vec<u8> = redis.query("DUMP deny:ips");
+    // It is made the idlest key, so that it alone has to go.
+    let mut squeeze = redis::pipe();
+    squeeze.atomic().cmd("RESTORE").arg(("deny:ips", 0, dump, "REPLACE", "IDLETIME", 100_000));
+    squeeze.cmd("CONFIG").arg(("SET", "maxmemory-policy", "allkeys-lru", "maxmemory-samples", 64));
+    squeeze.cmd("CONFIG").arg(("SET", "maxmemory", used.parse::<u64>().unwrap() - 1_000_000));
+    squeeze.exec(&mut connection).unwrap();
+    eventually("it is evicted", || !redis.query::<bool>("EXISTS deny:ips"));
+    redis.call("CONFIG SET maxmemory 0");
+    redis.call("SADD deny:ips 192.0.2.2");
+
+    site.control.await_status("is on hold");
+    eventually("additions apply", || site.statuses(["192.0.2.2"]) == [403]);
+    throughout(6.0, "nothing is lifted", || site.statuses(["192.0.2.1"]) == [403]);
+    site.control.ok("ban release deny:ips");
+    assert_eq!(site.statuses(["192.0.2.1", "192.0.2.2"]), [200, 403]);
+}
+
+#[test]
+fn a_set_that_vanishes_goes_on_hold_where_redis_does_not_say_whether_it_evicts() {
+    let redis = Redis::with("user default on nopass ~* &* +@all -info");
+    redis.call("SADD deny:ips 192.0.2.1");
+    let site = watching(&redis, UNTAGGED_SET);
+    redis.call("DEL deny:ips");
+    site.control.await_status("is on hold");
+    assert!(site.statuses(["192.0.2.1"]) == [403] && site.control.process.log().contains("+info"));
+}

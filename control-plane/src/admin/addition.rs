@@ -1,11 +1,11 @@
 //! Targets for one list, checked as they arrive and stored all together or not at all.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use itertools::Itertools;
+use sidegate_lists::{Label, MAX_ENTRIES};
 use sidegate_proto as pb;
 use sidegate_shared::{
-    lists::{Label, MAX_ENTRIES},
     policy::{NAME_RULE, is_name},
     table::{Table, TargetSet},
     target_map::join,
@@ -21,7 +21,8 @@ use super::{
 };
 use crate::{
     config::Config,
-    ledger::{List, Record, Source, Stamp},
+    engine::view::View,
+    ledger::{List, Record, Source, Stamp, longest_of_each},
     metrics::Bound,
 };
 
@@ -50,8 +51,8 @@ pub async fn gather(
         "" if first.replace => {
             return Err(Status::invalid_argument("replace needs the name of a list"));
         }
-        "" => Source::Manual,
-        name if is_name(name) => Source::List(name.to_owned()),
+        "" => Source::Manual(None),
+        name if is_name(name) => Source::List(name.to_owned(), None),
         name => return Err(Status::invalid_argument(format!("list {name:?}: {NAME_RULE}"))),
     };
     let mut addition = Addition::new(call, source, &first)?;
@@ -66,11 +67,11 @@ pub async fn gather(
 
 impl Addition {
     pub fn new(call: &Call, source: Source, request: &pb::ImportRequest) -> Result<Self, Status> {
-        if request.force && !call.may_force {
+        if request.force && !call.is_admin {
             return Err(Status::permission_denied("force takes a token with the role admin"));
         }
         Ok(Self {
-            source,
+            source: source.by(Some(&call.author)),
             duration: optional_duration(&request.duration)?,
             patience: Patience::of(request.wait.as_ref(), &request.reason)?,
             settings: pb::ImportRequest {
@@ -125,50 +126,51 @@ impl Addition {
         Ok(())
     }
 
-    /// Each target with its record. Of two for one target, the longer is kept.
     fn records(&mut self, stamp: Stamp, author: &str) -> Table<Arc<Record>> {
         let usual = self.duration.map_or(Expiry::NEVER, Expiry::after);
-        let groups = std::mem::take(&mut self.groups).into_iter().map(
-            |(Label { reason, expires }, targets)| {
-                let reason = if reason.is_empty() { self.settings.reason.clone() } else { reason };
-                (
-                    Arc::new(Record {
-                        expires: expires.unwrap_or(usual),
-                        reason,
-                        author: author.to_owned(),
-                        ..Record::plain(stamp)
-                    }),
-                    targets.into_sorted(),
-                )
-            },
-        );
-        let entries =
-            groups.map(|(record, targets)| targets.map(move |target| (target, record.clone())));
-        Table::from_sorted(
-            entries.kmerge_by(|a, b| (a.0, Reverse(a.1.expires)) < (b.0, Reverse(b.1.expires))),
-        )
+        longest_of_each(std::mem::take(&mut self.groups), |Label { reason, expires }| Record {
+            expires: expires.unwrap_or(usual),
+            reason: if reason.is_empty() { self.settings.reason.clone() } else { reason },
+            author: author.to_owned(),
+            ..Record::plain(stamp)
+        })
     }
 
-    pub async fn store(mut self, call: Call) -> Result<pb::AddResponse, Status> {
-        let (mut turn, view) = call.turn().await?;
-        let (old, now, replace) = (
-            view.lists.get(&self.source).cloned().unwrap_or_default(),
-            now_ms(),
-            self.settings.replace,
-        );
-        let named = view
-            .lists
-            .iter()
-            .filter(|(source, list)| matches!(source, Source::List(_)) && !list.entries.is_empty());
-        if matches!(self.source, Source::List(_))
-            && old.entries.is_empty()
-            && named.count() >= MAX_NAMED_LISTS
+    /// A named list takes a place among the hundred, and only an admin may join one that is another token's.
+    fn check_name(&self, call: &Call, view: &View, now: u64) -> Result<(), Status> {
+        let Source::List(name, _) = &self.source else { return Ok(()) };
+        let whole = self.source.by(None);
+        let owner = view.parts_of(&whole).find(|(_, list)| list.live_count(now) > 0);
+        if let Some((owner, _)) = owner
+            && !call.is_admin
+            && !view.lists.contains_key(&self.source)
         {
+            return Err(Status::permission_denied(format!(
+                "the list {name} belongs to token {:?}: choose another name",
+                owner.writer().unwrap_or_default()
+            )));
+        }
+        let names = view.sources().filter_map(|(source, list, _)| match source {
+            Source::List(name, _) if !list.entries.is_empty() => Some(name),
+            _ => None,
+        });
+        if names.chain([name]).unique().count() > MAX_NAMED_LISTS {
             call.plane.metrics.bound_reached(Bound::NamedLists);
             return Err(Status::resource_exhausted(format!(
                 "there can be at most {MAX_NAMED_LISTS} named lists"
             )));
         }
+        Ok(())
+    }
+
+    pub async fn store(mut self, call: Call) -> Result<pb::AddResponse, Status> {
+        let (mut turn, view) = call.turn().await?;
+        let old = view.lists.get(&self.source).cloned().unwrap_or_default();
+        let now = now_ms();
+        let replace = self.settings.replace;
+        // An admin replaces what any token has in the list, and another token only its own part.
+        let replaced = if call.is_admin { self.source.by(None) } else { self.source.clone() };
+        self.check_name(&call, &view, now)?;
         if !replace && old.entries.len() + self.received > MAX_ENTRIES {
             call.plane.metrics.bound_reached(Bound::ListEntries);
             return Err(Status::resource_exhausted(format!(
@@ -180,10 +182,12 @@ impl Addition {
         let entries = block_in_place(|| {
             let records = self.records(turn.stamp, &call.author);
             if replace {
-                unchanged = join(records.iter(), old.live_targets(now).map(|target| (target, ())))
-                    .filter(|(_, new, old)| new.is_some() && old.is_some())
-                    .count();
-                self.response.removed = (old.live_count(now) - unchanged) as u64;
+                let before = view.parts_of(&replaced).map(|(_, list)| list.live_targets(now));
+                let before = before.kmerge().dedup().map(|target| (target, ()));
+                for (_, new, old) in join(records.iter(), before) {
+                    unchanged += usize::from(new.is_some() && old.is_some());
+                    self.response.removed += u64::from(new.is_none());
+                }
                 return records;
             }
             let mut renewed = BTreeMap::new();
@@ -218,7 +222,7 @@ impl Addition {
         );
         if replace || !list.entries.is_empty() {
             let mut subject = summary(list.entries.targets(), list.entries.len());
-            if let Source::List(name) = &self.source {
+            if let Source::List(name, _) = &self.source {
                 subject += &format!(" in list {name}");
             }
             if let Some(duration) = self.duration {
@@ -230,6 +234,9 @@ impl Addition {
                 subject,
                 &self.settings.reason,
             );
+            if replace {
+                turn.change.lists.insert(replaced, List { cleared: turn.stamp, ..List::default() });
+            }
             turn.change.lists.insert(self.source, list);
         }
         let version = call.commit(turn).await?;

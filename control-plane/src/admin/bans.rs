@@ -35,7 +35,7 @@ pub async fn add(
 ) -> Result<pb::AddResponse, Status> {
     let pb::AddRequest { targets, duration, reason, force, wait } = request;
     require_targets(&targets)?;
-    let source = if kind == Kind::Allow { Source::Allow } else { Source::Manual };
+    let source = if kind == Kind::Allow { Source::Allow } else { Source::Manual(None) };
     let request = pb::ImportRequest {
         targets,
         duration,
@@ -62,9 +62,12 @@ pub async fn remove(
     let all = || targets.iter().map(|(target, ())| target);
     let (mut turn, view) = call.turn().await?;
     let now = now_ms();
-    for (source, list) in
-        view.lists.iter().filter(|(source, _)| kind.includes(source) && !source.is_copy())
-    {
+    // An admin lifts any ban, and another token only its own.
+    let writer = (!call.is_admin).then_some(call.author.as_str());
+    let may_lift = |source: &Source| {
+        kind.includes(source) && !source.is_copy() && (call.is_admin || source.writer() == writer)
+    };
+    for (source, list) in view.lists.iter().filter(|(source, _)| may_lift(source)) {
         let removals = List::of(
             all().filter(|&target| list.live(target, now).is_some()),
             Record::removal(turn.stamp),
@@ -77,7 +80,7 @@ pub async fn remove(
         turn.change.lists.values().any(|list| list.entries.get(target).is_some())
     });
     // Written even where nothing is found, in case a ban that Redis lost is brought back later.
-    let own = if kind == Kind::Allow { Source::Allow } else { Source::Manual };
+    let own = if kind == Kind::Allow { Source::Allow } else { Source::Manual(None).by(writer) };
     turn.change.lists.insert(own, List::of(all(), Record::removal(turn.stamp)));
     if !found.is_empty() {
         turn.audit(

@@ -5,8 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use sidegate_lists::MAX_REASON_BYTES;
 use sidegate_proto::{Enforcement, Version, Wait};
-use sidegate_shared::{lists::MAX_REASON_BYTES, time::parse_duration};
+use sidegate_shared::time::parse_duration;
 use tonic::Status;
 
 use crate::{
@@ -21,7 +22,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Call {
     pub plane: Arc<Plane>,
     pub author: String,
-    pub may_force: bool,
+    pub is_admin: bool,
     started: Instant,
 }
 
@@ -48,8 +49,8 @@ pub fn optional_duration(text: &str) -> Result<Option<Duration>, Status> {
 }
 
 impl Call {
-    pub fn new(plane: Arc<Plane>, author: String, may_force: bool) -> Self {
-        Self { plane, author, may_force, started: Instant::now() }
+    pub fn new(plane: Arc<Plane>, author: String, is_admin: bool) -> Self {
+        Self { plane, author, is_admin, started: Instant::now() }
     }
 
     pub async fn turn(&self) -> Result<(Turn<'_>, Arc<View>), Status> {

@@ -111,7 +111,7 @@ pub fn overlapping(
         search(&view, |source| kind.includes(source), Some(target), Target::MIN)
     });
     found
-        .unique_by(|&(target, source, _)| (target, source.to_string()))
+        .unique_by(|&(target, source, _)| (target, source))
         .take(100)
         .map(|found| describe(plane, &view, found))
         .collect()
@@ -132,6 +132,12 @@ fn bad_page_token() -> Status {
     Status::invalid_argument("the page token is not one that this call gave out")
 }
 
+/// A target, a writer and a source, of which only the last can hold a space.
+fn parse_page_token(token: &str) -> Option<(Target, Source)> {
+    let [target, writer, source] = token.splitn(3, ' ').collect_array()?;
+    Some((target.parse().ok()?, source.parse::<Source>().ok()?.by(Some(writer))))
+}
+
 pub fn list(
     plane: &Plane,
     kind: Kind,
@@ -140,9 +146,9 @@ pub fn list(
     let view = readable(plane)?;
     let (within, only): (Option<Target>, Option<Source>) =
         (optional(&request.target)?, optional(&request.source)?);
-    if let Some(source @ (Source::List(_) | Source::Set(_) | Source::Feed(_))) = &only
+    if let Some(source @ (Source::List(..) | Source::Set(_) | Source::Feed(_))) = &only
         && (view.layer_of(source).is_none()
-            || (!source.is_copy() && !view.lists.contains_key(source)))
+            || (!source.is_copy() && view.parts_of(source).next().is_none()))
     {
         return Err(Status::not_found(format!(
             "there is no source {source}; `sidegate status` lists them"
@@ -150,12 +156,7 @@ pub fn list(
     }
     let start: (Target, Source) = match request.page_token.as_str() {
         "" => (Target::MIN, Source::Allow),
-        token => {
-            let parsed = token
-                .split_once(' ')
-                .and_then(|(target, source)| Some((target.parse().ok()?, source.parse().ok()?)));
-            parsed.ok_or_else(bad_page_token)?
-        }
+        token => parse_page_token(token).ok_or_else(bad_page_token)?,
     };
     let text = request.reason.to_lowercase();
     let has_reason = |record: &Record| {
@@ -164,7 +165,7 @@ pub fn list(
     };
     let wanted = |source: &Source| {
         kind.includes(source)
-            && only.as_ref().is_none_or(|only| only == source)
+            && only.as_ref().is_none_or(|only| source.is_part_of(only))
             && view.lists[source].entries.values().any(|record| has_reason(record))
     };
     block_in_place(|| {
@@ -180,7 +181,9 @@ pub fn list(
                 .collect(),
             next_page_token: found
                 .next()
-                .map(|(target, source, _)| format!("{target} {source}"))
+                .map(|(target, source, _)| {
+                    format!("{target} {} {source}", source.writer().unwrap_or_default())
+                })
                 .unwrap_or_default(),
         })
     })

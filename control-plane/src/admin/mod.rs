@@ -24,8 +24,8 @@ type Answer<T> = Result<Response<T>, Status>;
 impl AdminService {
     fn open<T>(&self, request: Request<T>, need: Need) -> Result<(Call, T), Status> {
         let author = self.0.tokens.check(request.metadata(), need)?;
-        let may_force = self.0.tokens.check(request.metadata(), Need::Administer).is_ok();
-        Ok((Call::new(self.0.clone(), author, may_force), request.into_inner()))
+        let is_admin = self.0.tokens.check(request.metadata(), Need::Administer).is_ok();
+        Ok((Call::new(self.0.clone(), author, is_admin), request.into_inner()))
     }
 }
 

@@ -62,15 +62,15 @@ pub fn report(plane: &Plane) -> pb::StatusResponse {
     }];
     control_planes.extend(plane.standbys.lock().clone());
 
-    let own = view
-        .sources()
-        .filter(|(source, ..)| !source.is_copy() && **source != Source::Allow)
-        .map(|(source, list, layer)| pb::Source {
-            name: source.to_string(),
-            entries: list.live_count(now) as u64,
-            dry_run: layer == Layer::DryRun,
-            ..pb::Source::default()
-        });
+    let own = view.sources().filter(|(source, ..)| !source.is_copy() && **source != Source::Allow);
+    // Each writer has its own part of a source.
+    let own = own.chunk_by(|&(source, _, layer)| (source.to_string(), layer));
+    let own = own.into_iter().map(|((name, layer), parts)| pb::Source {
+        name,
+        entries: parts.map(|(_, list, _)| list.live_count(now) as u64).sum(),
+        dry_run: layer == Layer::DryRun,
+        ..pb::Source::default()
+    });
     let mut sources = own.filter(|source| source.entries > 0).collect_vec();
     sources.extend(
         view.config
@@ -192,7 +192,7 @@ fn copy_status(view: &View, source: &Source, problems: &mut Vec<String>) -> pb::
     }
     pb::Source {
         name: source.to_string(),
-        entries: (list.live_count(0) - held_back.len()) as u64,
+        entries: list.live_count(now_ms()).saturating_sub(held_back.len()) as u64,
         dry_run: view.layer_of(source) == Some(Layer::DryRun),
         held_back: held_back.len() as u64,
         ..pb::Source::default()

@@ -7,6 +7,7 @@ mod validate;
 
 use std::{
     collections::BTreeMap,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -50,6 +51,10 @@ impl ConfigSource {
         self.parse(&self.read()?)
     }
 
+    fn inode(&self) -> Option<u64> {
+        Some(self.file.as_ref()?.metadata().ok()?.ino())
+    }
+
     fn read(&self) -> Result<String> {
         let Some(file) = &self.file else { return Ok(String::new()) };
         std::fs::read_to_string(file)
@@ -78,7 +83,11 @@ impl ConfigSource {
         for (name, table) in
             document.get("services").and_then(toml::Value::as_table).into_iter().flatten()
         {
-            config.service_tables.insert(name.clone(), toml::to_string(table)?);
+            let mut table = table.clone();
+            if let Some(toml::Value::Table(sessions)) = table.get_mut("sessions") {
+                sessions.remove("secret_file");
+            }
+            config.service_tables.insert(name.clone(), toml::to_string(&table)?);
         }
         if !self.upstreams.is_empty() {
             anyhow::ensure!(
@@ -118,7 +127,13 @@ impl Config {
             .iter()
             .flat_map(|r| [&r.password_file, &r.ca_file, &r.cert_file, &r.key_file]);
         let feeds = self.blacklist.feeds.iter().map(|feed| &feed.headers_file);
-        redis.chain(feeds).flatten().chain(self.tokens.iter().map(|token| &token.file))
+        let sessions = self.services.values().flat_map(|service| &service.sessions);
+        let secrets = sessions.map(|sessions| &sessions.secret_file);
+        redis
+            .chain(feeds)
+            .chain(secrets)
+            .flatten()
+            .chain(self.tokens.iter().map(|token| &token.file))
     }
 
     /// Makes the control plane's own files relative to the config's folder.
@@ -132,7 +147,13 @@ impl Config {
         let redis = self.redis.iter_mut().flat_map(|r| {
             [&mut r.password_file, &mut r.ca_file, &mut r.cert_file, &mut r.key_file]
         });
-        for file in redis.flatten().chain(self.tokens.iter_mut().map(|token| &mut token.file)) {
+        let sessions = self.services.values_mut().flat_map(|service| &mut service.sessions);
+        let secrets = sessions.map(|sessions| &mut sessions.secret_file);
+        for file in redis
+            .chain(secrets)
+            .flatten()
+            .chain(self.tokens.iter_mut().map(|token| &mut token.file))
+        {
             *file = folder.join(&file);
         }
     }

@@ -7,6 +7,7 @@ use std::{
 
 use jiff::{fmt::temporal::DateTimeParser, tz::TimeZone};
 use serde::Deserialize;
+use sidegate_lists::Format;
 use sidegate_shared::policy::Period;
 
 use crate::auth::Role;
@@ -117,7 +118,10 @@ pub(crate) struct FeedConfig {
     pub every: Period,
     pub headers_file: Option<PathBuf>,
     pub encoding: Option<String>,
+    pub format: Option<Format>,
     pub column: Option<String>,
+    #[serde(default)]
+    pub ignore: Vec<String>,
     #[serde(default)]
     pub include_private: bool,
     #[serde(default)]

@@ -1,7 +1,7 @@
 //! What makes a config that parses wrong all the same.
 
 use redis::IntoConnectionInfo;
-use sidegate_shared::policy::{Invalid, NAME_RULE, is_name};
+use sidegate_shared::policy::{CookieFormat, Invalid, NAME_RULE, is_name};
 
 use super::Config;
 
@@ -28,6 +28,19 @@ impl Config {
                 &[&"services", name, &"sessions", &"key"],
                 cause,
             )?;
+            if let Some(sessions) = service.sessions.as_ref().filter(|_| gated) {
+                let is_signed = sessions.cookie_format == CookieFormat::Express;
+                Invalid::unless(
+                    !is_signed || sessions.secret_file.is_some(),
+                    &[&"services", name, &"sessions", &"cookie_format"],
+                    "these cookies are signed: add secret_file, a file with each of express-session's secrets on a line",
+                )?;
+                Invalid::unless(
+                    is_signed || sessions.secret_file.is_none(),
+                    &[&"services", name, &"sessions", &"secret_file"],
+                    "it is only for cookie_format = \"express\"",
+                )?;
+            }
             service.validate().map_err(|mut invalid| {
                 invalid.place.splice(..0, ["services".to_owned(), name.clone()]);
                 invalid

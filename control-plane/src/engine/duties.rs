@@ -7,16 +7,17 @@ use std::{
 
 use anyhow::{Context, Result};
 use sidegate_proto::Version;
-use tokio::task::JoinSet;
+use sidegate_shared::time::{CLOCK, now_ms};
+use tokio::task::{JoinSet, block_in_place};
 use tokio_util::sync::CancellationToken;
 
-use super::{Role, Turn, departures};
+use super::{Role, Turn, departures, view::Touched};
 use crate::{
     Plane,
     feeds::Feeds,
     ledger::Topic,
     redis::{lease, link::Link, nodes},
-    sessions::Keepers,
+    sessions::{self, Keepers},
     sets::Watchers,
     stats::cache,
     store::journal::Journal,
@@ -49,6 +50,7 @@ pub async fn run(plane: Arc<Plane>, stop: CancellationToken) {
             link: link.clone(),
             swept: Instant::now(),
             compacted: Instant::now(),
+            last_ms: now_ms(),
         };
         let mut roles = plane.engine.roles();
         while !stop.is_cancelled() && plane.engine.view().config.redis == redis {
@@ -81,6 +83,8 @@ struct Rounds<'a> {
     link: Option<Arc<Link>>,
     swept: Instant,
     compacted: Instant,
+    /// The time of the last round.
+    last_ms: u64,
 }
 
 impl Rounds<'_> {
@@ -100,6 +104,7 @@ impl Rounds<'_> {
                 problems.track("activation", "nothing is published", led);
             }
         }
+        self.check_clock().await;
         if self.swept.elapsed() >= SWEEP_EVERY {
             self.swept = Instant::now();
             engine.turn().await.state.sweep();
@@ -107,6 +112,21 @@ impl Rounds<'_> {
         if self.compacted.elapsed() >= COMPACT_EVERY {
             engine.turn().await.state.compact(engine.role().leads()).await;
             self.compacted = Instant::now();
+        }
+    }
+
+    async fn check_clock(&mut self) {
+        let problem = CLOCK.deviation().map(|deviation| {
+            format!(
+                "the control plane's clock has jumped, and is {deviation} the time that has passed; \
+                 bans end only when both agree, so set it right, or restart the control plane if it is right now"
+            )
+        });
+        self.plane.problems.set("clock", problem);
+        // Bans that seemed to have ended may be in force again.
+        if std::mem::replace(&mut self.last_ms, now_ms()) > self.last_ms + 1000 {
+            let mut turn = self.plane.engine.turn().await;
+            block_in_place(|| turn.state.publish(None, Touched::All));
         }
     }
 
@@ -133,14 +153,19 @@ impl Rounds<'_> {
         if plane.feeds.load().as_ref().is_none_or(|running| running.configs != *feeds) {
             plane.feeds.store(Some(Arc::new(Feeds::start(plane, feeds.clone()))));
         }
-        let fit = plane.keepers.borrow().as_ref().is_some_and(|keepers| keepers.fit(&view.config));
+        let secrets = sessions::secrets(plane, &view.config);
+        let fit = plane
+            .keepers
+            .borrow()
+            .as_ref()
+            .is_some_and(|keepers| keepers.fit(&view.config, &secrets));
         if let Some(link) = self.link.as_ref().filter(|_| !fit) {
             plane.stop_keepers();
             // Without their tombstones sessions are not served, but bans do not wait for them.
             let started = plane.problems.track(
                 "redis tombstones",
                 "sessions are not served",
-                Keepers::start(plane, link, &view.config).await,
+                Keepers::start(plane, link, &view.config, secrets).await,
             );
             if let Some(started) = started {
                 plane.keepers.send_replace(Some(Arc::new(started)));

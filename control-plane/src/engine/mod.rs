@@ -18,7 +18,7 @@ use tokio::{
 use tonic::Status;
 
 use self::{
-    state::State,
+    state::{OnPardon, State},
     view::{Touched, View},
 };
 use crate::{
@@ -50,14 +50,24 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(config: Config, local: Embedded, ledger: Ledger, problems: Arc<Problems>) -> Self {
+    pub fn new(
+        config: Config,
+        local: Embedded,
+        ledger: Ledger,
+        problems: Arc<Problems>,
+        on_pardon: OnPardon,
+    ) -> Self {
         let view = watch::Sender::new(Arc::new(View::default().next(
             &ledger,
             Arc::new(config),
             Touched::All,
         )));
         let role = watch::Sender::new(Role::CutOff("it is starting".to_owned()));
-        Self { state: Mutex::new(State::new(ledger, local, view.clone(), problems)), view, role }
+        Self {
+            state: Mutex::new(State::new(ledger, local, view.clone(), problems, on_pardon)),
+            view,
+            role,
+        }
     }
 
     pub fn view(&self) -> Arc<View> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use sidegate_proto::Version;
-use sidegate_shared::{problems::Problems, time::now_ms};
+use sidegate_shared::{pardon::Pardoned, problems::Problems, time::now_ms};
 use tokio::{sync::watch, task::block_in_place};
 
 use super::{
@@ -21,6 +21,9 @@ use crate::{
     },
 };
 
+/// Called before the view in which the bans are lifted is published.
+pub type OnPardon = Box<dyn Fn(&Pardoned) + Send + Sync>;
+
 pub(super) struct State {
     pub ledger: Ledger,
     local: Embedded,
@@ -31,6 +34,7 @@ pub(super) struct State {
     owed: Ledger,
     view: watch::Sender<Arc<View>>,
     problems: Arc<Problems>,
+    on_pardon: OnPardon,
 }
 
 impl State {
@@ -39,6 +43,7 @@ impl State {
         local: Embedded,
         view: watch::Sender<Arc<View>>,
         problems: Arc<Problems>,
+        on_pardon: OnPardon,
     ) -> Self {
         Self {
             ledger,
@@ -48,13 +53,21 @@ impl State {
             owed: Ledger::default(),
             view,
             problems,
+            on_pardon,
         }
     }
 
     pub fn publish(&mut self, config: Option<Config>, touched: Touched<'_>) {
         let view = self.view.borrow().clone();
         let config = config.map_or_else(|| view.config.clone(), Arc::new);
-        self.view.send_replace(Arc::new(view.next(&self.ledger, config, touched)));
+        let next = view.next(&self.ledger, config, touched);
+        if next.config.services.values().any(|service| !service.limits.is_empty()) {
+            let pardoned = Pardoned::between(&view.blacklist, &next.blacklist, now_ms());
+            if !pardoned.is_empty() {
+                (self.on_pardon)(&pardoned);
+            }
+        }
+        self.view.send_replace(Arc::new(next));
     }
 
     pub fn set_version(&mut self, version: Option<Version>) {

@@ -63,8 +63,8 @@ impl View {
     pub fn layer_of(&self, source: &Source) -> Option<Layer> {
         let dry_run = match source {
             Source::Allow => return Some(Layer::Allow),
-            Source::Manual | Source::Auto => false,
-            Source::List(name) => self.config.blacklist.dry_run_lists.contains(name),
+            Source::Manual(_) | Source::Auto => false,
+            Source::List(name, _) => self.config.blacklist.dry_run_lists.contains(name),
             Source::Set(_) | Source::Feed(_) => self.copies.get(source)?.dry_run,
         };
         Some(if dry_run { Layer::DryRun } else { Layer::Ban })
@@ -90,12 +90,21 @@ impl View {
             .blacklist
             .redis_sets
             .iter()
-            .all(|set| self.notes.get(Topic::Set, &set.key).is_some())
+            .all(|set| set.dry_run || self.notes.get(Topic::Set, &set.key).is_some())
     }
 
     /// The lists that count, each with the layer that it feeds.
     pub fn sources(&self) -> impl Iterator<Item = (&Source, &List, Layer)> {
-        self.lists.iter().filter_map(|(source, list)| Some((source, list, self.layer_of(source)?)))
+        let lists = self.lists.iter().filter(|(source, _)| !source.is_for_all_writers());
+        lists.filter_map(|(source, list)| Some((source, list, self.layer_of(source)?)))
+    }
+
+    /// The list of one source, or of each writer of it.
+    pub fn parts_of<'a>(
+        &'a self,
+        whole: &'a Source,
+    ) -> impl Iterator<Item = (&'a Source, &'a List)> {
+        self.lists.iter().filter(|(source, _)| source.is_part_of(whole))
     }
 
     /// Takes time in proportion to the list on the first call.
@@ -162,7 +171,7 @@ impl View {
             Touched::By(change) => {
                 for (source, list) in &change.lists {
                     sorted.push(Box::new(list.entries.targets()));
-                    if let Some(replaced) = self.lists.get(source).filter(|_| list.cleared > 0) {
+                    for (_, replaced) in self.parts_of(source).filter(|_| list.cleared > 0) {
                         sorted.push(Box::new(replaced.entries.targets()));
                     }
                 }

@@ -10,7 +10,8 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use sidegate_proto::Offence;
 use sidegate_shared::{
-    policy::AutoBan,
+    pardon::Pardoned,
+    policy::{AutoBan, Limit},
     table::Table,
     target::Target,
     time::{Expiry, now_ms},
@@ -31,7 +32,8 @@ const SLICES: u32 = 16;
 type Window = VecDeque<(Instant, u32)>;
 
 pub struct Offences {
-    windows: Mutex<LruCache<(String, Target), Window>>,
+    /// By limit, its rate, and client. Refusals under one rate do not count under the next.
+    windows: Mutex<LruCache<(String, u64, Target), Window>>,
     /// Bans to store, with their expiry and reason.
     due: Mutex<BTreeMap<Target, (Expiry, String)>>,
     wake: Notify,
@@ -48,6 +50,15 @@ impl Default for Offences {
 }
 
 impl Offences {
+    pub fn pardon(&self, clients: &Pardoned) {
+        for (&(.., client), window) in self.windows.lock().iter_mut() {
+            if clients.has_client(client) {
+                window.clear();
+            }
+        }
+        self.due.lock().retain(|&client, _| !clients.has_client(client));
+    }
+
     pub fn count(&self, plane: &Plane, service: &str, offences: &[Offence]) {
         let (view, now) = (plane.engine.view(), Instant::now());
         let Some(limits) = view.config.services.get(service).map(|service| &service.limits) else {
@@ -55,8 +66,8 @@ impl Offences {
         };
         for offence in offences {
             let limit = limits.iter().find(|limit| limit.name == offence.limit && !limit.dry_run);
-            let (Some(rule), Ok(target)) =
-                (limit.and_then(|limit| limit.ban), offence.target.parse::<Target>())
+            let (Some(&Limit { ban: Some(rule), rate, .. }), Ok(target)) =
+                (limit, offence.target.parse::<Target>())
             else {
                 continue;
             };
@@ -67,7 +78,8 @@ impl Offences {
             let reason = format!("limit {} of service {service}", offence.limit);
             let mut windows = self.windows.lock();
             if slide(
-                windows.get_or_insert_mut((reason.clone(), target), Window::new),
+                windows
+                    .get_or_insert_mut((reason.clone(), rate.interval_nanos, target), Window::new),
                 &rule,
                 offence.count,
                 now,

@@ -6,6 +6,8 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use sidegate_proto::{Debts, Spent};
 
+use sidegate_shared::pardon::Pardoned;
+
 use crate::metrics::{Bound, Metrics};
 
 const MAX_BUCKETS: usize = 500_000;
@@ -22,6 +24,14 @@ impl Default for Buckets {
 }
 
 impl Buckets {
+    pub fn pardon(&self, clients: &Pardoned) {
+        for (&key, paid_off_at) in self.paid_off_at.lock().iter_mut() {
+            if clients.has_bucket(key) {
+                *paid_off_at = 0;
+            }
+        }
+    }
+
     /// Adds one sidecar's use, and answers with the fleet's debt in the same buckets.
     pub fn add(&self, mut spent: Vec<Spent>, metrics: &Metrics) -> Debts {
         let now = self.origin.elapsed().as_nanos() as u64;

@@ -8,7 +8,10 @@ use sidegate_proto::{
     HEARTBEAT, Heartbeat, Hello, Notice, Policy, Report, SILENCE, Seal, Update, Version, notice,
     report, stream_server::Stream,
 };
-use sidegate_shared::update::{Chunks, sealed};
+use sidegate_shared::{
+    time::CLOCK,
+    update::{Chunks, sealed},
+};
 use tokio::sync::{SemaphorePermit, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
@@ -257,6 +260,7 @@ impl Sender<'_> {
             self.plane.tokens.check(metadata, Need::Follow)?;
             self.offer(notice::Kind::Heartbeat(Heartbeat {
                 sidecars: self.plane.roster.connected(self.service),
+                time_ms: Some(CLOCK.steady_ms()),
             }));
             tokio::time::sleep(HEARTBEAT).await;
         }

@@ -14,9 +14,9 @@ use sidegate_shared::{
     time::Expiry,
 };
 
-use super::{Audit, Ledger, List, Note, Record};
+use super::{Audit, Ledger, List, Note, Record, Source, migration};
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 pub const HEADER_BYTES: usize = 16;
 /// Small enough for managed Redis proxies, and not to stall Redis.
 const PIECE_BYTES: usize = if cfg!(test) { 100 } else { 256 << 10 };
@@ -43,6 +43,8 @@ struct StoredList {
     records: Vec<StoredRecord>,
     #[prost(message, repeated, tag = "4")]
     runs: Vec<StoredRun>,
+    #[prost(string, optional, tag = "5")]
+    writer: Option<String>,
 }
 
 #[derive(Message)]
@@ -96,11 +98,7 @@ pub fn encode(ledger: &Ledger) -> Vec<Vec<u8>> {
     let notes = ledger.notes.0.iter();
     let stored = StoredLedger {
         format: FORMAT,
-        lists: ledger
-            .lists
-            .iter()
-            .map(|(source, list)| encode_list(source.to_string(), list))
-            .collect(),
+        lists: ledger.lists.iter().map(|(source, list)| encode_list(source, list)).collect(),
         notes: notes
             .map(|(key, note)| StoredNote {
                 key: key.clone(),
@@ -131,7 +129,7 @@ pub fn encode(ledger: &Ledger) -> Vec<Vec<u8>> {
     pieces.collect()
 }
 
-fn encode_list(source: String, list: &List) -> StoredList {
+fn encode_list(source: &Source, list: &List) -> StoredList {
     let (mut records, mut indices) = (Vec::new(), std::collections::BTreeMap::new());
     let runs = pack_runs(list.entries.iter(), usize::MAX).map(|(record, targets)| {
         let index = indices.entry(record).or_insert_with(|| {
@@ -147,14 +145,20 @@ fn encode_list(source: String, list: &List) -> StoredList {
         });
         StoredRun { record: *index, targets }
     });
-    StoredList { source, cleared: list.cleared, runs: runs.collect(), records }
+    StoredList {
+        source: source.to_string(),
+        writer: source.writer().map(str::to_owned),
+        cleared: list.cleared,
+        runs: runs.collect(),
+        records,
+    }
 }
 
 fn decode(bytes: &[u8]) -> Result<Ledger> {
     let stored = StoredLedger::decode(bytes)?;
     ensure!(
-        stored.format == FORMAT,
-        "it has format {}, and this release reads format {FORMAT}",
+        (1..=FORMAT).contains(&stored.format),
+        "it has format {}, and this release reads up to format {FORMAT}",
         stored.format
     );
     let mut ledger = Ledger::default();
@@ -177,10 +181,14 @@ fn decode(bytes: &[u8]) -> Result<Ledger> {
                 records.get(run.record as usize).context("a record is missing")?,
             )?;
         }
-        let source = list.source.parse().map_err(|cause: String| anyhow!(cause))?;
+        let source: Source = list.source.parse().map_err(|cause: String| anyhow!(cause))?;
+        let source = source.by(list.writer.as_deref());
         ledger
             .lists
             .insert(source, List { cleared: list.cleared, entries: entries.finish().into() });
+    }
+    if stored.format == 1 {
+        ledger.lists = migration::from_format_1(ledger.lists);
     }
     for StoredNote { key, stamp, value } in stored.notes {
         ledger.notes.insert(key, Note { stamp, value });

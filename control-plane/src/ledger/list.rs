@@ -1,60 +1,17 @@
 //! The entries of one source, with their reasons, authors and times.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
-use sidegate_shared::{table::Table, target::Target, target_map::TargetMap, time::Expiry};
+use itertools::Itertools;
+use sidegate_lists::Label;
+use sidegate_shared::{
+    table::{Table, TargetSet},
+    target::Target,
+    target_map::TargetMap,
+    time::Expiry,
+};
 
-use super::{RETENTION_MS, Stamp};
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Source {
-    Allow,
-    Manual,
-    Auto,
-    List(String),
-    /// The last known members of a watched set.
-    Set(String),
-    /// A feed's last good list.
-    Feed(String),
-}
-
-impl Source {
-    /// Whether the list only mirrors one that somebody else keeps.
-    pub fn is_copy(&self) -> bool {
-        matches!(self, Self::Set(_) | Self::Feed(_))
-    }
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Allow => f.write_str("allow"),
-            Self::Manual => f.write_str("manual"),
-            Self::Auto => f.write_str("auto"),
-            Self::List(name) => write!(f, "list:{name}"),
-            Self::Set(key) => write!(f, "set:{key}"),
-            Self::Feed(name) => write!(f, "feed:{name}"),
-        }
-    }
-}
-
-impl FromStr for Source {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match (text, text.split_once(':')) {
-            ("allow", _) => Ok(Self::Allow),
-            ("manual", _) => Ok(Self::Manual),
-            ("auto", _) => Ok(Self::Auto),
-            (_, Some(("list", name))) => Ok(Self::List(name.to_owned())),
-            (_, Some(("feed", name))) => Ok(Self::Feed(name.to_owned())),
-            (_, Some(("set", key))) => Ok(Self::Set(key.to_owned())),
-            _ => Err(format!(
-                "source {text:?}: it must be manual, auto, list:NAME, set:KEY or feed:NAME"
-            )),
-        }
-    }
-}
+use super::{RETENTION_MS, Source, Stamp};
 
 /// Of two records for one target, the greater wins. Targets changed together share one.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -85,6 +42,20 @@ impl Record {
     pub fn is_live(&self, now_ms: u64) -> bool {
         !self.removed && self.expires.is_after(now_ms)
     }
+}
+
+/// Each target of a list that was read, with the record for its label. Of two for one target, the longer is kept.
+pub fn longest_of_each(
+    groups: BTreeMap<Label, TargetSet>,
+    record: impl Fn(Label) -> Record,
+) -> Table<Arc<Record>> {
+    let entries = groups.into_iter().map(|(label, targets)| {
+        let record = Arc::new(record(label));
+        targets.into_sorted().map(move |target| (target, record.clone()))
+    });
+    Table::from_sorted(
+        entries.kmerge_by(|a, b| (a.0, Reverse(a.1.expires)) < (b.0, Reverse(b.1.expires))),
+    )
 }
 
 #[derive(Clone, Debug, Default)]
@@ -148,15 +119,54 @@ impl List {
             .then_some(Self { cleared: if replaced { other.cleared } else { 0 }, entries })
     }
 
+    /// Whether this list, which is for all writers, has lifted a record since it was written.
+    fn lifts(&self, target: Target, record: &Record) -> bool {
+        record.stamp < self.cleared
+            || self.entries.get(target).is_some_and(|removal| removal.stamp >= record.stamp)
+    }
+
+    /// The part of a change to one writer's list that no admin has lifted since.
+    pub(super) fn unless_lifted(&self, for_all: &Self) -> Self {
+        let stands = |&(target, record): &(Target, &Arc<Record>)| !for_all.lifts(target, record);
+        let is_untouched = if for_all.entries.is_empty() {
+            self.entries.values().all(|record| record.stamp >= for_all.cleared)
+        } else {
+            self.entries.iter().all(|entry| stands(&entry))
+        };
+        if is_untouched {
+            return self.clone();
+        }
+        Self {
+            cleared: self.cleared,
+            entries: Table::from_sorted(self.entries.iter().filter(stands)).into(),
+        }
+    }
+
+    /// Drops from one writer's list what a change for all writers lifts.
+    pub(super) fn drop_lifted(&mut self, change: &Self) {
+        if change.cleared > 0 {
+            self.retain(|record| record.stamp >= change.cleared);
+        }
+        let is_lifted = |&target: &Target| {
+            self.entries.get(target).is_some_and(|record| change.lifts(target, record))
+        };
+        let lifted = change.entries.targets().filter(is_lifted);
+        self.entries = self.entries.apply(&Table::from_sorted(lifted.map(|target| (target, None))));
+    }
+
     pub(super) fn tidy(&mut self, source: &Source, now_ms: u64) {
         if source.is_copy() {
             // A copy is the whole truth as of its newest change, which stands in for all its removals.
             let newest = self.newest_stamp();
             if self.cleared < newest {
-                *self = Self {
-                    cleared: newest,
-                    ..Self::of(self.live_targets(now_ms), Record::plain(newest))
-                };
+                let mut restamped = BTreeMap::new();
+                let live = self.entries.iter().filter(|(_, record)| record.is_live(now_ms));
+                let entries = Table::from_sorted(live.map(|(target, record)| {
+                    let restamp = || Arc::new(Record { stamp: newest, ..Record::clone(record) });
+                    let known = restamped.entry((record.expires, &record.reason));
+                    (target, Arc::clone(known.or_insert_with(restamp)))
+                }));
+                *self = Self { cleared: newest, entries: entries.into() };
             }
             return;
         }

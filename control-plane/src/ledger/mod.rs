@@ -6,14 +6,19 @@
 
 pub mod codec;
 mod list;
+mod migration;
 #[cfg(test)]
 mod properties;
+mod source;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use sidegate_shared::time::now_ms;
 
-pub use self::list::{List, Record, Source};
+pub use self::{
+    list::{List, Record, longest_of_each},
+    source::Source,
+};
 
 /// How long a removal is remembered, and so how old a copy may be and still merge safely.
 pub const RETENTION_MS: u64 = 30 * 86_400 * 1000;
@@ -122,8 +127,9 @@ impl Ledger {
         let mut news = Self::default();
         for (source, list) in &other.lists {
             self.clock = self.clock.max(list.newest_stamp());
-            let fresh = self.lists.entry(source.clone()).or_default().merge(list);
-            news.lists.extend(fresh.map(|fresh| (source.clone(), fresh)));
+            if let Some(fresh) = self.merge_list(source, list) {
+                news.lists.insert(source.clone(), fresh);
+            }
         }
         for (key, note) in other.notes.0.iter() {
             self.clock = self.clock.max(note.stamp);
@@ -145,6 +151,20 @@ impl Ledger {
             }
         }
         news
+    }
+
+    fn merge_list(&mut self, source: &Source, list: &List) -> Option<List> {
+        let for_all = source.writer().and_then(|_| self.lists.get(&source.by(None)));
+        let list = for_all.map_or_else(|| list.clone(), |for_all| list.unless_lifted(for_all));
+        let fresh = self.lists.entry(source.clone()).or_default().merge(&list)?;
+        if source.is_for_all_writers() {
+            for (other, own) in &mut self.lists {
+                if other != source && other.is_part_of(source) {
+                    own.drop_lifted(&fresh);
+                }
+            }
+        }
+        Some(fresh)
     }
 
     /// Forgets what no longer needs remembering. What is in force stays the same.

@@ -8,6 +8,7 @@ use sidegate_shared::{table::Table, target::Target};
 use super::{
     Ledger, List, Record, Source, Topic,
     codec::{Reader, encode},
+    migration::from_format_1,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -64,7 +65,7 @@ proptest! {
 
     #[test]
     fn changes_merge_to_one_state_in_any_order(history in history(), seed: u64) {
-        let (mut changes, model) = play(&Source::Manual, &history);
+        let (mut changes, model) = play(&Source::Manual(Some("admin".into())), &history);
         changes.extend(changes.clone());
         fastrand::Rng::with_seed(seed).shuffle(&mut changes);
         let ledger = merged(&changes);
@@ -73,8 +74,54 @@ proptest! {
     }
 
     #[test]
+    fn each_writer_keeps_its_own_bans_in_any_order_until_they_are_lifted_for_all(history in history(), writers in vec(0..3usize, 12), seed: u64) {
+        let source = |writer: usize| Source::Manual([None, Some("a"), Some("b")][writer].map(str::to_owned));
+        let mut model = [BTreeSet::new(), BTreeSet::new(), BTreeSet::new()];
+        let mut changes = Vec::new();
+        for ((stamp, (action, numbers)), &writer) in (1..).zip(&history).zip(&writers) {
+            let targets: BTreeSet<_> = numbers.iter().map(|&n| Target::V4(n, n)).collect();
+            let adds = writer > 0 && !matches!(action, Action::Remove);
+            let replaces = matches!(action, Action::Replace);
+            for (_, own) in model.iter_mut().enumerate().filter(|&(owner, _)| writer == 0 || writer == owner) {
+                own.retain(|target| !replaces && !targets.contains(target));
+                own.extend(targets.iter().filter(|_| adds));
+            }
+            let list = List::of(targets.into_iter(), Record { removed: !adds, ..Record::plain(stamp) });
+            let mut change = Ledger::default();
+            change.lists.insert(source(writer), List { cleared: if replaces { stamp } else { 0 }, ..list });
+            changes.push(change);
+        }
+        changes.extend(changes.clone());
+        fastrand::Rng::with_seed(seed).shuffle(&mut changes);
+        let (first, second) = changes.split_at(changes.len() / 3);
+        let ledger = merged([&merged(second), &merged(first)]);
+        let held = [0, 1, 2].map(|writer| ledger.lists.get(&source(writer)).map_or_default(|list| list.live_targets(0).collect::<BTreeSet<_>>()));
+        prop_assert_eq!(held, model);
+    }
+
+    #[test]
+    fn migrated_copies_of_format_1_merge_to_the_bans_that_it_had(history in history(), cuts in vec(0..12usize, 3)) {
+        let (mut changes, model) = play(&Source::Manual(None), &history);
+        // As format 1 merged them: one record for each target, whoever wrote it.
+        let mut copies = Vec::new();
+        let mut whole = List::default();
+        for (index, change) in changes.iter_mut().enumerate() {
+            let list = change.lists.pop_first().unwrap().1;
+            let signed = |record: &Record| std::sync::Arc::new(Record { author: (index % 3).to_string(), ..record.clone() });
+            let entries = Table::from_sorted(list.entries.iter().map(|(target, record)| (target, signed(record))));
+            whole.merge(&List { cleared: list.cleared, entries: entries.into() });
+            if cuts.contains(&index) || index + 1 == history.len() {
+                let lists = from_format_1([(Source::Manual(None), whole.clone())].into());
+                copies.push(Ledger { lists, ..Ledger::default() });
+            }
+        }
+        prop_assert_eq!(&live(&merged(&copies)), &model);
+        prop_assert_eq!(&live(&merged(copies.iter().rev())), &model);
+    }
+
+    #[test]
     fn the_news_of_a_merge_repairs_an_older_copy(history in history(), cut in 0..12usize) {
-        let (changes, model) = play(&Source::Manual, &history);
+        let (changes, model) = play(&Source::Manual(Some("admin".into())), &history);
         let (older, whole) = (merged(changes.iter().take(cut)), merged(&changes));
         let news = older.clone().merge(&whole);
         prop_assert_eq!(live(&merged([&older, &news])), model);
@@ -83,7 +130,7 @@ proptest! {
 
     #[test]
     fn an_older_copy_revives_nothing_in_a_tidied_ledger(history in history(), cut in 0..12usize, set: bool) {
-        let (changes, model) = play(&if set { Source::Set("k".into()) } else { Source::Manual }, &history);
+        let (changes, model) = play(&if set { Source::Set("k".into()) } else { Source::Manual(Some("admin".into())) }, &history);
         let (older, mut whole) = (merged(changes.iter().take(cut)), merged(&changes));
         whole.tidy(1000);
         prop_assert_eq!(&live(&merged([&whole, &older])), &model);
@@ -92,7 +139,7 @@ proptest! {
 
     #[test]
     fn a_stored_ledger_reads_back_whole_and_an_unfinished_one_not_at_all(history in history()) {
-        let (changes, model) = play(&Source::List("a".into()), &history);
+        let (changes, model) = play(&Source::List("a".into(), Some("admin".into())), &history);
         let (ledger, mut reader) = (merged(&changes), Reader::default());
         let mut pieces = encode(&ledger);
         pieces.pop();

@@ -6,12 +6,12 @@ use anyhow::Result;
 use sidegate_proto::ControlPlane;
 use sidegate_shared::time::now_ms;
 
-use super::{lease::url_of, link::Link};
+use super::{eviction, lease::url_of, link::Link};
 use crate::Plane;
 
 /// Lists this control plane in Redis, reads the list of the others, and looks after the connection.
 pub async fn announce(plane: Arc<Plane>, link: Arc<Link>) {
-    for round in 0u64.. {
+    for round in 0..=u64::MAX {
         link.follow_sentinel().await;
         *plane.standbys.lock() = exchange(&plane, &link).await.unwrap_or_default();
         if round % 60 == 0 {
@@ -46,11 +46,8 @@ async fn exchange(plane: &Plane, link: &Link) -> Result<Vec<ControlPlane>> {
     Ok(others)
 }
 
-/// `INFO` may be denied, and then there is nothing to say.
 async fn eviction_warning(link: &Link) -> Option<String> {
-    let info =
-        format!("{:?}", link.query::<redis::Value>(redis::cmd("INFO").arg("memory")).await.ok()?);
-    (info.contains("maxmemory_policy:allkeys") && !info.contains("maxmemory:0")).then(|| {
+    eviction::ask(link).await?.threatens.then(|| {
         "Redis's maxmemory-policy can evict watched sets and Sidegate's own keys: set it to noeviction".to_owned()
     })
 }

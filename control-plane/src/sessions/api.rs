@@ -42,8 +42,9 @@ fn standing(Resolved { session, pointer, .. }: Resolved) -> pb::Standing {
         Some(Session::Live(login)) => pb::Standing {
             state: SessionState::Live.into(),
             user: login.user.into(),
-            permissions: login.permissions.to_string(),
+            permissions: login.grants.permissions.to_string(),
             moved: pointer,
+            signatures: Vec::new(),
         },
         None if pointer.is_none() => pb::Standing::default(),
         _ => pb::Standing { state: SessionState::Dead.into(), ..Default::default() },
@@ -67,9 +68,13 @@ impl Sessions for SessionsService {
         let (keeper, request) =
             self.open(request, |request| (&request.service, vec![&request.id]))?;
         self.0.metrics.session_lookups.inc();
-        detached(
-            async move { keeper.resolve(&request.id).await.map(standing).map_err(unavailable) },
-        )
+        detached(async move {
+            let resolved = keeper.resolve(&request.id).await.map_err(unavailable)?;
+            Ok(pb::Standing {
+                signatures: keeper.signer.signatures(&request.id),
+                ..standing(resolved)
+            })
+        })
         .await
     }
 

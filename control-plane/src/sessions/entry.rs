@@ -1,29 +1,32 @@
 //! Reads and copies an app's entry, a hash or a string that holds JSON. Each script touches one key.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use itertools::Itertools;
 use serde_json::Value;
-use sidegate_shared::{policy::Sessions, time::millis};
+use sidegate_shared::{
+    policy::Sessions,
+    time::{millis, now_ms},
+};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::lifetime::{self, Lifetime, SPRING_FIELDS};
 use crate::redis::link::{Link, script};
 
 const MAX_USER_BYTES: usize = 256;
 const MAX_PERMISSIONS_BYTES: usize = 64 << 10;
 
-/// ARGV are the user field, the permissions field, and the TTL to extend to. An entry with no TTL is not given one.
+/// ARGV are the fields that are wanted of a hash.
 const READ: &str = r"
 local kind, values = redis.call('TYPE', KEYS[1]).ok, {}
-if kind == 'hash' then values = redis.call('HMGET', KEYS[1], ARGV[1], ARGV[2])
+if kind == 'hash' then values = redis.call('HMGET', KEYS[1], unpack(ARGV))
 elseif kind == 'string' then values = {redis.call('GET', KEYS[1])} end
+return {kind, redis.call('PTTL', KEYS[1]), values}
+";
+
+/// Never lowers a TTL, or gives one to an entry that has none.
+const EXTEND: &str = r"
 local ttl = redis.call('PTTL', KEYS[1])
-if ttl >= 0 and ttl < tonumber(ARGV[3]) then
-  redis.call('PEXPIRE', KEYS[1], ARGV[3])
-  ttl = tonumber(ARGV[3])
-end
-return {kind, ttl, values}
+if ttl >= 0 and ttl < tonumber(ARGV[1]) then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
 ";
 
 const READ_WHOLE: &str = r"
@@ -47,7 +50,10 @@ if tonumber(ARGV[2]) >= 0 then redis.call('PEXPIRE', KEYS[1], ARGV[2]) else redi
 pub struct Entry {
     pub user: String,
     pub permissions: String,
-    pub ttl: Option<Duration>,
+    /// In Unix milliseconds.
+    pub expires_ms: Option<u64>,
+    /// Whether use may raise its TTL.
+    pub is_extensible: bool,
 }
 
 pub async fn read(
@@ -59,37 +65,50 @@ pub async fn read(
     let mut read = script(READ, &[key]);
     let [user_field, permissions_field] = [&settings.user_field, &settings.permissions_field]
         .map(|field| field.as_deref().unwrap_or_default());
-    read.arg(user_field)
-        .arg(permissions_field)
-        .arg(settings.idle_timeout.filter(|_| extend).map_or(0, |timeout| millis(timeout.0)));
+    read.arg(user_field).arg(permissions_field).arg(&SPRING_FIELDS);
     let (kind, ttl, values): (String, i64, Vec<Option<Vec<u8>>>) = link.query(&read).await?;
-    Ok(interpret(settings, &kind, values).map(|(user, permissions)| Entry {
-        user,
-        permissions,
-        ttl: u64::try_from(ttl).ok().map(Duration::from_millis),
-    }))
+    let now = now_ms();
+    let mut entry = interpret(settings, &kind, &values, u64::try_from(ttl).ok(), now);
+    if let Some(Entry { is_extensible: true, expires_ms: Some(expires_ms), .. }) = &mut entry
+        && let Some(idle_ms) = settings.idle_timeout.map(|timeout| millis(timeout.0))
+        && extend
+        && *expires_ms < now + idle_ms
+    {
+        link.query::<()>(script(EXTEND, &[key]).arg(idle_ms)).await?;
+        *expires_ms = now + idle_ms;
+    }
+    Ok(entry)
 }
 
 fn interpret(
     settings: &Sessions,
     kind: &str,
-    values: Vec<Option<Vec<u8>>>,
-) -> Option<(String, String)> {
-    let [user, permissions] = match (kind, values.as_slice()) {
-        ("hash", [user, permissions]) => {
-            [user, permissions].map(|value| value.as_deref().map(field_value))
-        }
+    values: &[Option<Vec<u8>>],
+    ttl_ms: Option<u64>,
+    now_ms: u64,
+) -> Option<Entry> {
+    let ([user, permissions], lifetime) = match (kind, values) {
+        ("hash", [user, permissions, interval, last_access]) => (
+            [user, permissions].map(|value| value.as_deref().map(field_value)),
+            lifetime::of_spring(interval.as_deref(), last_access.as_deref()),
+        ),
         ("string", [Some(text)]) => {
             let document: Value = serde_json::from_slice(text).unwrap_or_default();
-            [&settings.user_field, &settings.permissions_field].map(|field| {
+            let fields = [&settings.user_field, &settings.permissions_field].map(|field| {
                 let field = field.as_deref()?;
                 document
                     .get(field)
                     .or_else(|| field.split('.').try_fold(&document, |value, step| value.get(step)))
                     .cloned()
-            })
+            });
+            (fields, lifetime::of_json(&document, ttl_ms))
         }
         _ => return None,
+    };
+    let stated_end = match lifetime {
+        Lifetime::Until(end) if end <= now_ms => return None,
+        Lifetime::Until(end) => Some(end),
+        Lifetime::Unstated | Lifetime::AsItsKey => None,
     };
     let user = if settings.any_entry { String::new() } else { user_name(user?)? };
     let permissions = match permissions.filter(|_| settings.permissions_field.is_some()) {
@@ -101,12 +120,20 @@ fn interpret(
         Some(Value::Number(level)) => level.to_string(),
         _ => String::new(),
     };
-    Some((
+    Some(Entry {
         user,
-        Some(permissions)
-            .filter(|permissions| permissions.len() <= MAX_PERMISSIONS_BYTES)
-            .unwrap_or_default(),
-    ))
+        permissions: if permissions.len() <= MAX_PERMISSIONS_BYTES {
+            permissions
+        } else {
+            String::new()
+        },
+        expires_ms: ttl_ms
+            .map(|ttl| now_ms.saturating_add(ttl))
+            .into_iter()
+            .chain(stated_end)
+            .min(),
+        is_extensible: lifetime == Lifetime::Unstated,
+    })
 }
 
 /// A hash's field is plain text, JSON from a serializer, or bytes from one such as Java's.
@@ -159,9 +186,13 @@ mod tests {
         let settings: Sessions =
             toml::from_str("user_field = 'passport.user'\npermissions_field = 'roles'").unwrap();
         let read = |kind, values: &[&str]| {
-            let values = values.iter().map(|value| Some(value.as_bytes().to_vec())).collect();
-            interpret(&settings, kind, values)
-                .map(|(user, permissions)| format!("{user} {permissions}"))
+            let mut values =
+                values.iter().map(|value| Some(value.as_bytes().to_vec())).collect_vec();
+            if kind == "hash" {
+                values.extend([None, None]);
+            }
+            interpret(&settings, kind, &values, None, 0)
+                .map(|entry| format!("{} {}", entry.user, entry.permissions))
         };
         assert_eq!(read("hash", &["alice", "admin, editor"]).unwrap(), "alice admin,editor");
         assert_eq!(read("hash", &["\"alice\"", r#"["admin","a,b"]"#]).unwrap(), "alice admin");

@@ -2,9 +2,11 @@
 
 pub mod api;
 pub mod entry;
+mod lifetime;
 mod moves;
 pub mod operator;
 mod scan;
+mod signing;
 pub mod stream;
 mod table;
 pub mod tombstones;
@@ -19,6 +21,7 @@ use std::{
 };
 
 use anyhow::Result;
+use sidegate_proto::connect::Secret;
 use sidegate_shared::{policy::Sessions, sessions::IdHash};
 use tokio::{
     sync::{Mutex, MutexGuard, Notify},
@@ -26,7 +29,7 @@ use tokio::{
 };
 use tonic::Status;
 
-use self::table::Table;
+use self::{signing::Signer, table::Table};
 use crate::{
     Plane,
     config::Config,
@@ -40,6 +43,7 @@ use crate::{
 pub struct Keeper {
     service: String,
     settings: Sessions,
+    signer: Signer,
     link: Arc<Link>,
     table: Table,
     pushes: Arc<Pushes>,
@@ -52,8 +56,8 @@ pub struct Keeper {
     scanned_ms: AtomicU64,
     /// Redis lacks some of the tombstones in the table.
     owes_tombstones: AtomicBool,
-    /// The ids that lately took over from others without a pointer, so that a logout which was under way still reaches them.
-    heirs: parking_lot::Mutex<lru::LruCache<IdHash, String>>,
+    /// The ids that apps lately issued in place of others, so that a logout which was under way still reaches them.
+    successors: parking_lot::Mutex<lru::LruCache<IdHash, String>>,
     /// Held while an id is moved or killed.
     changing: Stripes,
     /// Held while an id is read and its result published, so an older read never lands last.
@@ -95,15 +99,44 @@ fn storage(settings: &Sessions) -> impl PartialEq + '_ {
     )
 }
 
+/// By service.
+pub type Secrets = BTreeMap<String, Vec<String>>;
+
+/// Reads each `secret_file`. One that cannot be read keeps the secrets that it had.
+pub fn secrets(plane: &Plane, config: &Config) -> Secrets {
+    let mut secrets = Secrets::new();
+    let mut outcome = Ok(());
+    for (service, settings) in gated(config) {
+        let read = settings.secret_file.clone().map(|file| Secret::File(file).values());
+        let values = read.transpose().unwrap_or_else(|error| {
+            outcome = Err(error);
+            let keepers = plane.keepers.borrow();
+            Some(keepers.as_ref()?.by_service.get(service)?.signer.secrets.clone())
+        });
+        secrets.insert(service.clone(), values.unwrap_or_default());
+    }
+    let summary = "only cookies signed with the last good secrets, if any, are logins";
+    plane.problems.track("session secrets", summary, outcome);
+    secrets
+}
+
 impl Keepers {
-    pub fn fit(&self, config: &Config) -> bool {
-        let running =
-            self.by_service.iter().map(|(name, keeper)| (name, storage(&keeper.settings)));
-        running.eq(gated(config).map(|(name, settings)| (name, storage(settings))))
+    pub fn fit(&self, config: &Config, secrets: &Secrets) -> bool {
+        let running = self
+            .by_service
+            .iter()
+            .map(|(name, keeper)| (name, storage(&keeper.settings), Some(&keeper.signer.secrets)));
+        running
+            .eq(gated(config).map(|(name, settings)| (name, storage(settings), secrets.get(name))))
     }
 
     /// Returns once the dead ids are read, since nobody may be let in without them.
-    pub async fn start(plane: &Arc<Plane>, link: &Arc<Link>, config: &Config) -> Result<Self> {
+    pub async fn start(
+        plane: &Arc<Plane>,
+        link: &Arc<Link>,
+        config: &Config,
+        mut secrets: Secrets,
+    ) -> Result<Self> {
         let (mut by_service, mut tasks) = (BTreeMap::new(), JoinSet::new());
         for (service, settings) in gated(config) {
             let (bell, prefix) =
@@ -111,6 +144,7 @@ impl Keepers {
             let keeper = Arc::new(Keeper {
                 service: service.clone(),
                 settings: settings.clone(),
+                signer: Signer::new(secrets.remove(service).unwrap_or_default()),
                 link: link.clone(),
                 table: Table::default(),
                 pushes: Arc::new(Pushes::new(vec![Interest {
@@ -124,7 +158,7 @@ impl Keepers {
                 catching_up: Mutex::default(),
                 scanned_ms: AtomicU64::new(0),
                 owes_tombstones: AtomicBool::new(false),
-                heirs: parking_lot::Mutex::new(lru::LruCache::sparse(
+                successors: parking_lot::Mutex::new(lru::LruCache::sparse(
                     std::num::NonZeroUsize::MIN.saturating_add(10_000),
                 )),
                 changing: Stripes::new(),

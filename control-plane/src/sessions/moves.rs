@@ -63,15 +63,13 @@ impl Keeper {
                 self.table.bury(Tombstone { hash, moved: false, until_ms: 0 })
             }
             (None, _) => {}
-            (Some(_), Some(Session::Moved)) => {
-                self.link.query(redis::cmd("DEL").arg(self.key(id))).await?
-            }
+            (Some(_), Some(Session::Moved)) => self.delete(id).await?,
             (Some(pointer), _) => {
                 entry::copy(&self.link, &self.key(id), &self.key(&pointer.id)).await?;
                 self.bury(id, Session::Moved).await?;
                 // A tombstone on the new id, set while the copy was made, outranks the copy.
                 if !matches!(self.read(&pointer.id, false).await?, Some(Session::Live(_))) {
-                    self.link.query::<()>(redis::cmd("DEL").arg(self.key(&pointer.id))).await?;
+                    self.delete(&pointer.id).await?;
                 }
                 self.table.set_moved_from(IdHash::of(&pointer.id), Some(hash));
             }
@@ -145,7 +143,7 @@ impl Keeper {
         let resolved = self.resolve(id).await?;
         // A loser's fresh session may have left an entry that nobody will ever present.
         if resolved.id != to.id && self.read(&to.id, false).await?.is_none() {
-            self.link.query::<()>(redis::cmd("DEL").arg(self.key(&to.id))).await?;
+            self.delete(&to.id).await?;
         }
         Ok(resolved)
     }
@@ -166,7 +164,9 @@ impl Keeper {
         }
     }
 
-    /// Returns whether the new id came too late, because the old one's entry has gone to another.
+    /// Takes what an answer did to a session's id. It never writes an entry: only the app knows whose the new id is.
+    ///
+    /// Returns whether the new id came too late, because the old one had been replaced and the new one is no login.
     pub(super) async fn settle(
         &self,
         occasion: Occasion,
@@ -174,35 +174,30 @@ impl Keeper {
         new: Option<&str>,
         was_live: bool,
     ) -> Result<bool> {
-        let mut superseded = false;
-        if let Some(old) =
-            old.filter(|&old| occasion == Occasion::Logout || new.is_some_and(|new| new != old))
-        {
-            if let (Occasion::Other, Some(new)) = (occasion, new) {
-                let changing = self.changing.lock(IdHash::of(old)).await;
-                match (self.read(old, false).await?, self.read(new, false).await?) {
-                    (Some(Session::Live(_)), None) => {
-                        entry::copy(&self.link, &self.key(old), &self.key(new)).await?;
-                        self.heirs.lock().put(IdHash::of(old), new.to_owned());
-                        self.bury(old, Session::Dead).await?;
-                    }
-                    (Some(Session::Moved | Session::Dead), None) => superseded = true,
-                    _ => {}
-                }
-                drop(changing);
-            }
-            if !superseded {
+        let current = match new.or(old) {
+            Some(current) if occasion != Occasion::Logout => self.read(current, false).await?,
+            _ => None,
+        };
+        let Some(old) = old.filter(|&old| new != Some(old)) else { return Ok(false) };
+        let hash = IdHash::of(old);
+        match (occasion, new) {
+            (Occasion::Logout, _) => {
                 self.kill(old, was_live).await?;
+                let successor = if was_live { self.successors.lock().pop(&hash) } else { None };
+                if let Some(successor) = successor {
+                    self.kill(&successor, true).await?;
+                }
             }
-            let heir = (occasion == Occasion::Logout && was_live)
-                .then(|| self.heirs.lock().pop(&IdHash::of(old)));
-            if let Some(heir) = heir.flatten() {
-                self.kill(&heir, true).await?;
+            (Occasion::Login, Some(_)) => drop(self.kill(old, was_live).await?),
+            (Occasion::Other, Some(new)) => {
+                if matches!(self.table.get(hash), Some(Session::Moved | Session::Dead)) {
+                    return Ok(current.is_none());
+                } else if was_live {
+                    self.successors.lock().put(hash, new.to_owned());
+                }
             }
+            (_, None) => {}
         }
-        if let Some(current) = new.or(old).filter(|_| occasion != Occasion::Logout) {
-            self.read(current, false).await?;
-        }
-        Ok(superseded)
+        Ok(false)
     }
 }

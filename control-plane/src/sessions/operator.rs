@@ -60,7 +60,7 @@ pub async fn list(
             service: keeper.service.clone(),
             handle: hash.to_string(),
             user: login.user.into(),
-            permissions: login.permissions.to_string(),
+            permissions: login.grants.permissions.to_string(),
             expires_at: tracked.expires_ms.map(rfc3339).unwrap_or_default(),
         }));
     }

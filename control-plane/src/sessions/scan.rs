@@ -19,6 +19,8 @@ use crate::{
 };
 
 const BATCH: usize = 1000;
+/// The least time between the scans that let tombstones end where there are no pushes.
+const ROUTINE_GAP: Duration = Duration::from_secs(10);
 
 impl Keeper {
     /// Also writes back the tombstones that Redis lacks.
@@ -34,6 +36,7 @@ impl Keeper {
             }
         }
         let (mut connections, mut last_doubt) = (self.link.connections.load(Relaxed), None);
+        let mut next_routine = Instant::now();
         loop {
             if std::mem::replace(&mut connections, self.link.connections.load(Relaxed))
                 != connections
@@ -43,8 +46,10 @@ impl Keeper {
             // Also in the first round, since Redis may have restarted after the tombstones were read.
             let doubt = self.bell.reliable_since_ms();
             self.owes_tombstones.fetch_or(last_doubt.replace(doubt) != Some(doubt), Relaxed);
-            if self.scanned_ms.load(Relaxed) <= doubt {
+            let is_routine = Instant::now() >= next_routine && self.table.has_overdue_tombstones();
+            if self.scanned_ms.load(Relaxed) <= doubt || is_routine {
                 let started = now_ms();
+                let began = Instant::now();
                 let scan = async {
                     self.reread(self.bell.reliable_since_ms(), true).await?;
                     self.scan(true).await
@@ -53,6 +58,7 @@ impl Keeper {
                     self.scanned_ms.store(started, Relaxed);
                     self.table.set_complete();
                 }
+                next_routine = Instant::now() + (began.elapsed() * 10).max(ROUTINE_GAP);
             }
             plane.problems.track(
                 &format!("{topic}, dead ids"),
@@ -94,17 +100,10 @@ impl Keeper {
                 let mut step = redis::cmd("SCAN");
                 step.arg(cursor).arg("MATCH").arg(&pattern).arg("COUNT").arg(BATCH);
                 (cursor, keys) = step.query_async::<(u64, _)>(&mut primary).await?;
-                let mut unknown = Vec::new();
-                for id in keys.iter().filter_map(|key| self.id_in(key)) {
-                    match self.table.get(IdHash::of(id)) {
-                        None => unknown.push(id),
-                        // It could outlast its tombstone.
-                        Some(Session::Dead) => {
-                            self.link.query(redis::cmd("DEL").arg(self.key(id))).await?
-                        }
-                        Some(_) => {}
-                    }
-                }
+                let is_live =
+                    |id: &&str| matches!(self.table.get(IdHash::of(id)), Some(Session::Live(_)));
+                let ids = keys.iter().filter_map(|key| self.id_in(key));
+                let unknown: Vec<_> = ids.filter(|id| !is_live(id)).collect();
                 self.read_batch(&unknown, started).await?;
                 if cursor == 0 {
                     break;

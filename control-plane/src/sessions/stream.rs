@@ -48,6 +48,7 @@ async fn follow(plane: &Plane, keeper: &Keeper, outbox: &Outbox) -> Result<(), S
         let wants_whole = sent.is_none() || (keeper.table.is_complete() && !replaced);
         let _turn = if wants_whole { plane.snapshot_turns.acquire().await.ok() } else { None };
         changes.mark_unchanged();
+        let doubtful = !keeper.table.is_trusted();
         let (catchup, sequence, digest) = keeper.table.since(sent.filter(|_| !wants_whole));
         let replace = digest.is_some() && matches!(catchup, Catchup::Everything(_));
         replaced |= replace;
@@ -57,7 +58,12 @@ async fn follow(plane: &Plane, keeper: &Keeper, outbox: &Outbox) -> Result<(), S
         };
         let seal = SessionUpdate {
             records: Vec::new(),
-            seal: Some(SessionSeal { sequence, replace, digest: digest.filter(|_| replaced) }),
+            seal: Some(SessionSeal {
+                sequence,
+                replace,
+                digest: digest.filter(|_| replaced),
+                doubtful,
+            }),
         };
         send_all(outbox, updates.chain([seal]).map(notice::Kind::Sessions)).await?;
         drop(_turn);

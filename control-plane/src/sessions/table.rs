@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use parking_lot::Mutex;
 use sidegate_shared::{
-    sessions::{Change, IdHash, Interner, Login, Session, SessionMap},
-    time::{millis, now_ms},
+    sessions::{Change, Grants, IdHash, Interner, Login, Session, SessionMap},
+    time::now_ms,
 };
 use tokio::sync::watch;
 
@@ -35,6 +35,10 @@ struct State {
     interner: Interner,
     /// The first scan is done.
     complete: bool,
+    /// Pushes tell of every change, and a scan has caught up with any that they missed.
+    trusted: bool,
+    /// No entry that was written under a dead id before this time is left.
+    clean_until_ms: u64,
     /// Whether any id that was read was a login; `None` before the first.
     found_login: Option<bool>,
 }
@@ -43,6 +47,7 @@ struct State {
 pub struct Tracked {
     pub id: Box<str>,
     pub expires_ms: Option<u64>,
+    pub is_extensible: bool,
     pub read_ms: u64,
     /// The id that this one took over from, until the client is seen to use this one.
     pub moved_from: Option<IdHash>,
@@ -80,8 +85,13 @@ impl Table {
         self.state.lock().found_login == Some(false)
     }
 
-    /// Records what Redis holds for an id, and returns how the id stands. A tombstone outranks any entry.
-    pub fn learn(&self, id: &str, hash: IdHash, entry: Option<Entry>) -> Option<Session> {
+    /// Records what Redis holds for an id, with its signatures, and returns how the id stands. A tombstone outranks any entry.
+    pub fn learn(
+        &self,
+        id: &str,
+        hash: IdHash,
+        entry: Option<(Entry, Vec<u64>)>,
+    ) -> Option<Session> {
         let (state, now) = (&mut *self.state.lock(), now_ms());
         let known = state.map.get(hash).cloned();
         if matches!(known, Some(Session::Moved | Session::Dead)) {
@@ -89,16 +99,21 @@ impl Table {
         }
         state.found_login = state.found_login.max(Some(entry.is_some()));
         let moved_from = state.untrack(hash).and_then(|old| old.moved_from);
-        let expires_ms = entry.as_ref().and_then(|entry| entry.ttl).map(|ttl| now + millis(ttl));
-        let session =
-            entry.map(|entry| Session::Live(state.interner.login(&entry.user, entry.permissions)));
+        let expires_ms = entry.as_ref().and_then(|(entry, _)| entry.expires_ms);
+        let is_extensible = entry.as_ref().is_some_and(|(entry, _)| entry.is_extensible);
+        let session = entry.map(|(entry, signatures)| {
+            Session::Live(
+                state.interner.login(&entry.user, Grants::new(entry.permissions, signatures)),
+            )
+        });
         if session.is_some() {
             if state.live.len() >= MAX_LIVE {
                 return session;
             }
-            state
-                .live
-                .insert(hash, Tracked { id: id.into(), expires_ms, read_ms: now, moved_from });
+            state.live.insert(
+                hash,
+                Tracked { id: id.into(), expires_ms, is_extensible, read_ms: now, moved_from },
+            );
             state.expiries.extend(expires_ms.map(|at| (at, hash)));
         }
         if session != known {
@@ -169,18 +184,46 @@ impl Table {
         found
     }
 
-    /// Drops ended tombstones, and returns the ids whose entries should have expired, with whether tombstones were cut short.
-    pub fn expire(&self) -> (Vec<String>, bool) {
-        let (state, now) = (&mut *self.state.lock(), now_ms());
+    /// The ids whose entries should have expired.
+    pub fn expired(&self) -> Vec<String> {
+        let (state, now) = (self.state.lock(), now_ms());
+        let due = state.expiries.iter().take_while(|&&(at, _)| at <= now).take(10_000);
+        due.filter_map(|(_, hash)| Some(state.live.get(hash)?.id.to_string())).collect()
+    }
+
+    /// Drops the tombstones that had ended by a time up to which the entries under dead ids are known to be deleted.
+    /// Returns whether others were cut short.
+    pub fn end_tombstones(&self, clean_until_ms: u64) -> bool {
+        let state = &mut *self.state.lock();
+        state.clean_until_ms = clean_until_ms;
         let overfull = state.tombstones.len() > MAX_TOMBSTONES;
         while let Some(&(until, hash)) = state.tombstones.first()
-            && (until <= now || state.tombstones.len() > MAX_TOMBSTONES)
+            && (until <= clean_until_ms || state.tombstones.len() > MAX_TOMBSTONES)
         {
             state.tombstones.pop_first();
             self.change(state, hash, None);
         }
-        let due = state.expiries.iter().take_while(|&&(at, _)| at <= now).take(10_000);
-        (due.filter_map(|(_, hash)| Some(state.live.get(hash)?.id.to_string())).collect(), overfull)
+        overfull
+    }
+
+    pub fn clean_until_ms(&self) -> u64 {
+        self.state.lock().clean_until_ms
+    }
+
+    /// Whether a tombstone's time is up, and only a scan can let it go.
+    pub fn has_overdue_tombstones(&self) -> bool {
+        let state = self.state.lock();
+        !state.trusted && state.tombstones.first().is_some_and(|&(until, _)| until <= now_ms())
+    }
+
+    pub fn is_trusted(&self) -> bool {
+        self.state.lock().trusted
+    }
+
+    pub fn set_trusted(&self, trusted: bool) {
+        if std::mem::replace(&mut self.state.lock().trusted, trusted) != trusted {
+            self.sequence.send_modify(|_| ());
+        }
     }
 
     pub fn set_complete(&self) {

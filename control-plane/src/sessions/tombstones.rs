@@ -51,8 +51,7 @@ impl Keeper {
                 break;
             }
         }
-        let now = now_ms();
-        for &tombstone in remembered.iter().filter(|tombstone| tombstone.until_ms > now) {
+        for &tombstone in remembered {
             self.table.bury(tombstone);
         }
         Ok(())
@@ -81,12 +80,10 @@ impl Keeper {
 
     /// Stores a tombstone, publishes it, and deletes the entry.
     pub(super) async fn bury(&self, id: &str, session: Session) -> Result<()> {
-        let now = now_ms();
-        let tombstone = Tombstone {
-            hash: IdHash::of(id),
-            moved: session == Session::Moved,
-            until_ms: now + millis(self.settings.dead_for.0).max(POINTER_MS),
-        };
+        let moved = session == Session::Moved;
+        // An id that has moved is remembered for as long as its pointer may last.
+        let lasts_ms = millis(self.settings.dead_for.0).max(if moved { POINTER_MS } else { 0 });
+        let tombstone = Tombstone { hash: IdHash::of(id), moved, until_ms: now_ms() + lasts_ms };
         // A Redis that is out of memory still deletes, and a logout must not wait for room.
         let stored = self.store(&[tombstone]).await;
         if tombstone.moved && stored.is_err() {
@@ -94,9 +91,10 @@ impl Keeper {
         }
         self.table.bury(tombstone);
         self.owes_tombstones.fetch_or(stored.is_err(), Relaxed);
-        self.link.query::<()>(redis::cmd("DEL").arg(self.key(id))).await?;
+        self.delete(id).await?;
+        let ended = self.table.clean_until_ms();
         self.link
-            .query(redis::cmd("ZREMRANGEBYSCORE").arg(self.tombstones_key()).arg(0).arg(now))
+            .query(redis::cmd("ZREMRANGEBYSCORE").arg(self.tombstones_key()).arg(0).arg(ended))
             .await
     }
 }

@@ -1,6 +1,9 @@
 //! Keeps the table in step with Redis between scans: pushes, reports of use, and expiry.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use anyhow::Result;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -21,12 +24,20 @@ const MAX_QUEUED: usize = 200_000;
 const REREAD_MS: u64 = 30_000;
 
 impl Keeper {
-    /// Reads an id's entry, and publishes what it says.
+    /// Reads an id's entry, and publishes what it says. One that an app wrote under a dead id could outlast the tombstone, so it is deleted.
     pub(super) async fn read(&self, id: &str, extend: bool) -> Result<Option<Session>> {
         let hash = IdHash::of(id);
         let _reading = self.reading.lock(hash).await;
+        if let ended @ Some(Session::Moved | Session::Dead) = self.table.get(hash) {
+            self.delete(id).await?;
+            return Ok(ended);
+        }
         let entry = entry::read(&self.link, &self.settings, &self.key(id), extend).await?;
-        Ok(self.table.learn(id, hash, entry))
+        Ok(self.table.learn(id, hash, entry.map(|entry| (entry, self.signer.signatures(id)))))
+    }
+
+    pub(super) async fn delete(&self, id: &str) -> Result<()> {
+        self.link.query(redis::cmd("DEL").arg(self.key(id))).await
     }
 
     pub(super) async fn read_all(&self, ids: Vec<(String, bool)>) -> Result<()> {
@@ -50,7 +61,8 @@ impl Keeper {
         // The TTL is raised once a sixtieth of it has run, and not for every use.
         let idle = self.settings.idle_timeout.map_or(0, |timeout| millis(timeout.0));
         let needs_work = |tracked: &Tracked| {
-            let ageing = tracked.expires_ms.is_some_and(|at| at < now + idle - idle / 60);
+            let ageing = tracked.is_extensible
+                && tracked.expires_ms.is_some_and(|at| at < now + idle - idle / 60);
             ageing || tracked.read_ms <= trusted_since || tracked.moved_from.is_some()
         };
         for (hash, tracked) in self
@@ -92,14 +104,23 @@ impl Keeper {
     pub(super) async fn catch_up(&self, plane: &Plane) -> Result<()> {
         let _alone = self.catching_up.lock().await;
         let mut ids = std::mem::take(&mut *self.queue.lock());
-        let ((expired, overfull), (pushed, overflowed)) =
-            (self.table.expire(), self.bell.take_keys());
-        for id in expired
+        let started = now_ms();
+        let scanned = self.scanned_ms.load(Relaxed);
+        let (pushed, overflowed) = self.bell.take_keys();
+        let trusted =
+            self.pushes.mode() == Mode::Tracking && scanned > self.bell.reliable_since_ms();
+        self.table.set_trusted(trusted);
+        for id in self
+            .table
+            .expired()
             .into_iter()
             .chain(pushed.iter().filter_map(|key| self.id_in(key)).map(str::to_owned))
         {
             ids.entry(id).or_insert(false);
         }
+        // On an error the pushes that were taken are lost.
+        self.read_all(ids.into_iter().collect()).await.inspect_err(|_| self.bell.doubt())?;
+        let overfull = self.table.end_tombstones(if trusted { started } else { scanned });
         for (reached, bound) in [
             (overflowed, Bound::SessionPushes),
             (overfull, Bound::SessionTombstones),
@@ -109,7 +130,6 @@ impl Keeper {
                 plane.metrics.bound_reached(bound);
             }
         }
-        // On an error the pushes that were taken are lost.
-        self.read_all(ids.into_iter().collect()).await.inspect_err(|_| self.bell.doubt())
+        Ok(())
     }
 }

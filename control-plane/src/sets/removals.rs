@@ -120,17 +120,27 @@ impl Removals {
         }
     }
 
+    fn is_announced(&self, absence: &Absence) -> bool {
+        self.tag_changed
+            .is_some_and(|tagged| tagged + TAG_GRACE >= absence.last_seen.max(self.written))
+    }
+
     pub fn is_due(&self, absence: &Absence, now: u64) -> bool {
-        let announced = |tagged: u64| tagged + TAG_GRACE >= absence.last_seen.max(self.written);
         let waits = match self.has_tag_key {
             false => NO_TAG_KEY,
-            true if self.tag_changed.is_some_and(announced) => ANNOUNCED,
+            true if self.is_announced(absence) => ANNOUNCED,
             true => UNANNOUNCED,
         };
         let quiet = self.still_scans >= 2 && now >= self.changed + waits.quiet;
         let long_gone =
             self.just_scanned && self.last_scan >= absence.since.max(self.upheaval) + waits.busy;
         absence.confirmed && (quiet || long_gone)
+    }
+
+    /// Whether removals are due from a set that is empty, with no change of the tag to say that its owner meant it.
+    pub fn is_emptied_unannounced(&self, now: u64) -> bool {
+        let is_due = |absence| self.is_due(absence, now) && !self.is_announced(absence);
+        self.count == Some(0) && self.missing.values().any(is_due)
     }
 
     /// Stops waiting for the members that pass the test, and returns them.

@@ -9,8 +9,8 @@ use std::{
 
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
+use sidegate_lists::MAX_ENTRIES;
 use sidegate_shared::{
-    lists::MAX_ENTRIES,
     table::{Table, TargetSet},
     target::Target,
 };

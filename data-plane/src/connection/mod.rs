@@ -17,7 +17,7 @@ use std::{
 
 use bytes::Bytes;
 use http::HeaderValue;
-use sidegate_shared::{blacklist::Verdict, policy::Bounds, time::now_ms};
+use sidegate_shared::{blacklist::Verdict, policy::Bounds};
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
@@ -29,7 +29,7 @@ use self::{
 use crate::{
     metrics::Bound,
     request::download::Exchange,
-    upstream::dial,
+    upstream::{dial, private::Private},
     worker::{Worker, accept::Load, outbox::Batched},
 };
 
@@ -47,6 +47,7 @@ pub struct Client {
     pub direct: bool,
     pub tls: bool,
     pub activity: Activity,
+    pub private: Rc<Private>,
     pub spoke_http10: Cell<bool>,
     /// Left here by a request that was upgraded.
     pub tunnel: Cell<Option<Box<Tunnel>>>,
@@ -88,11 +89,19 @@ struct Connection {
     peer: IpAddr,
     direct: bool,
     tls: bool,
+    private: Rc<Private>,
     _counted: Option<Counted>,
 }
 
 pub fn spawn(worker: &Rc<Worker>, socket: TcpStream, peer: IpAddr, tls: bool, load: Load) {
-    let connection = Connection { worker: worker.clone(), peer, direct: true, tls, _counted: None };
+    let connection = Connection {
+        worker: worker.clone(),
+        peer,
+        direct: true,
+        tls,
+        private: Rc::default(),
+        _counted: None,
+    };
     tokio::task::spawn_local(worker.alarms.clone().guard(Box::pin(connection.run(socket, load))));
 }
 
@@ -140,6 +149,7 @@ impl Connection {
             direct: self.direct,
             tls: self.tls,
             activity: Activity::new(self.worker.alarms.add(None), &self.bounds(), mode),
+            private: self.private.clone(),
             spoke_http10: Cell::new(false),
             tunnel: Cell::new(None),
         }))
@@ -167,7 +177,8 @@ impl Connection {
         }
         let (exempt, dropped) = worker.with_snapshot(|snapshot| match snapshot {
             Some(snapshot) if !snapshot.policy.service.trusts(self.peer) => {
-                let verdict = snapshot.bans.blacklist.verdict(self.peer, now_ms);
+                let verdict =
+                    snapshot.bans.blacklist.verdict(self.peer, || worker.sidecar.clock.now_ms());
                 (
                     verdict == Verdict::Allowed,
                     verdict == Verdict::Banned && (self.tls || snapshot.policy.ban_answer.closes()),

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use ppp::{v1, v2};
+use sidegate_shared::target::canonical;
 use tokio::{io::AsyncReadExt, net::TcpStream};
 
 const SHORTEST: usize = b"PROXY UNKNOWN\r\n".len();
@@ -38,5 +39,5 @@ pub async fn source(socket: &mut TcpStream, peer: IpAddr) -> Option<IpAddr> {
             v1::Addresses::Unknown => peer,
         }
     };
-    Some(source.to_canonical())
+    Some(canonical(source))
 }

@@ -16,7 +16,7 @@ use sidegate_proto::{
     sessions_client::SessionsClient,
     stream_client::StreamClient,
 };
-use sidegate_shared::{time::now_ms, update::Assembly};
+use sidegate_shared::{pardon::Pardoned, time::now_ms, update::Assembly};
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
@@ -225,7 +225,12 @@ impl Follower {
                             .await;
                     }
                 },
-                Some(notice::Kind::Heartbeat(heartbeat)) => progress.sidecars = heartbeat.sidecars,
+                Some(notice::Kind::Heartbeat(heartbeat)) => {
+                    progress.sidecars = heartbeat.sidecars;
+                    if let Some(time_ms) = heartbeat.time_ms {
+                        self.set_clock(time_ms);
+                    }
+                }
                 Some(notice::Kind::Debts(debts)) => sidecar.limiter.settle(&debts),
                 Some(notice::Kind::Sessions(update)) => {
                     // On an error the stream starts again, and brings a whole snapshot.
@@ -245,6 +250,14 @@ impl Follower {
         }
     }
 
+    fn set_clock(&self, time_ms: u64) {
+        self.sidecar.clock.set(time_ms);
+        let problem = self.sidecar.clock.deviation().map(|deviation| {
+            format!("its clock is {deviation} the control plane's: set the wrong one right")
+        });
+        self.sidecar.problems.set("clock", problem);
+    }
+
     /// Takes one chunk. With the last one it applies the update, swaps, and starts saving.
     async fn take(&self, arrival: &mut Arrival, update: Update) -> Result<bool> {
         if let Ok(assembly) = &mut arrival.assembly
@@ -260,16 +273,27 @@ impl Follower {
             (std::mem::take(arrival), self.installer.in_force().await);
         let (assembly, policy) = (assembly?, seal.policy.clone());
         let frames = frames.filter(|_| seal.base.is_some());
+        let sidecar = self.sidecar.clone();
         let bans = tokio::task::spawn_blocking(move || {
-            assembly.seal(&seal, held.as_ref().map(|held| &held.bans))
+            let held = held.map(|held| held.bans);
+            assembly.seal(&seal, held.as_ref()).inspect(|bans| {
+                let has_limits = sidecar
+                    .snapshot
+                    .load()
+                    .as_ref()
+                    .is_some_and(|snapshot| !snapshot.policy.service.limits.is_empty());
+                if let Some(held) = held.filter(|_| has_limits) {
+                    let now = sidecar.clock.now_ms();
+                    sidecar.limiter.pardon(&Pardoned::between(
+                        &held.blacklist,
+                        &bans.blacklist,
+                        now,
+                    ));
+                }
+            })
         })
         .await;
-        let offered = policy.is_some();
-        let (stored, policy_error) =
-            self.installer.install(bans.context("applying it failed")??, policy).await?;
-        // A policy that was refused must not reach the disk.
-        let frames = frames.filter(|_| !offered || policy_error.is_empty());
-        self.saver.save(stored, policy_error, frames);
+        self.installer.install(bans.context("applying it failed")??, policy, frames).await?;
         self.sidecar.problems.set("update", None);
         self.sidecar.problems.set("stored snapshot", None);
         self.synced.cancel();

@@ -1,4 +1,4 @@
-//! Builds snapshots and swaps them in.
+//! Builds snapshots, swaps them in, and has them saved.
 
 use std::{
     sync::{Arc, OnceLock},
@@ -14,7 +14,7 @@ use sidegate_shared::{
 };
 use tokio::sync::Mutex;
 
-use super::disk::Stored;
+use super::{disk::Stored, saver::Saver};
 use crate::{
     Sidecar,
     limits::Rule,
@@ -24,11 +24,12 @@ use crate::{
     upstream::directory::{Directory, resolve},
 };
 
-const RESOLVE_EVERY: Duration = Duration::from_secs(2);
+const REFRESH_EVERY: Duration = Duration::from_secs(2);
 
 /// The only writer of the snapshot.
 pub struct Installer {
     sidecar: Arc<Sidecar>,
+    saver: Arc<Saver>,
     state: Mutex<State>,
     holdings: OnceLock<Arc<Holdings>>,
 }
@@ -36,35 +37,53 @@ pub struct Installer {
 struct State {
     directory: Directory,
     in_force: Option<Stored>,
-    policy_error: String,
+    /// The last policy that was offered, and why it cannot be used. It is tried again, since a file may yet appear.
+    refused: Option<(Stored, String)>,
 }
 
 impl Installer {
-    pub fn new(sidecar: Arc<Sidecar>, directory: Directory) -> Self {
-        let state = State { directory, in_force: None, policy_error: String::new() };
-        Self { sidecar, state: Mutex::new(state), holdings: OnceLock::new() }
+    pub fn new(sidecar: Arc<Sidecar>, saver: Arc<Saver>, directory: Directory) -> Self {
+        let state = State { directory, in_force: None, refused: None };
+        Self { sidecar, saver, state: Mutex::new(state), holdings: OnceLock::new() }
     }
 
     pub async fn in_force(&self) -> Option<Stored> {
         self.state.lock().await.in_force.clone()
     }
 
-    /// Returns what is in force now, and why the last policy is not. A policy that cannot
-    /// be used here, such as one that names a missing file, does not hold up bans.
+    /// Puts in force what was read from disk.
+    pub async fn restore(&self, stored: Stored) -> Result<()> {
+        self.swap(&mut *self.state.lock().await, stored.bans, Some(stored.policy)).await.map(drop)
+    }
+
+    /// Puts an update in force, and starts saving it. `frames` are its messages, if they can be appended to the file.
     pub async fn install(
         &self,
         bans: Versioned,
         offered: Option<pb::Policy>,
-    ) -> Result<(Stored, String)> {
+        frames: Option<Vec<u8>>,
+    ) -> Result<()> {
         let state = &mut *self.state.lock().await;
-        let mut current = self
-            .sidecar
-            .snapshot
-            .load_full()
-            .map(|snapshot| snapshot.policy.clone())
-            .zip(state.in_force.clone());
+        let has_policy = offered.is_some();
+        let stored = self.swap(state, bans, offered).await?;
+        let policy_error = state.refused.as_ref().map_or_default(|(_, error)| error.clone());
+        // A policy that was refused must not reach the disk.
+        let frames = frames.filter(|_| !has_policy || policy_error.is_empty());
+        self.saver.save(stored, policy_error, frames);
+        Ok(())
+    }
+
+    /// Returns what is in force now. A policy that cannot be used here, such as one that names a missing file, does not hold up bans.
+    async fn swap(
+        &self,
+        state: &mut State,
+        bans: Versioned,
+        offered: Option<pb::Policy>,
+    ) -> Result<Stored> {
+        let policy = self.sidecar.snapshot.load_full().map(|snapshot| snapshot.policy.clone());
+        let mut current = policy.zip(state.in_force.clone());
         if let Some(offered) = offered {
-            state.policy_error.clear();
+            state.refused = None;
             if current.as_ref().is_none_or(|(_, old)| {
                 old.policy != offered || old.bans.version.store != bans.version.store
             }) {
@@ -72,19 +91,24 @@ impl Installer {
                 match self.compile(&mut state.directory, &stored).await {
                     Ok(policy) => current = Some((policy, stored)),
                     Err(error) => {
-                        state.policy_error =
-                            format!("it cannot use the service's policy: {error:#}");
-                        tracing::warn!("{}", state.policy_error);
+                        let error = format!("it cannot use the service's policy: {error:#}");
+                        tracing::warn!("{error}");
+                        state.refused = Some((stored, error));
                     }
                 }
             }
         }
-        let (policy, old) = current.with_context(|| state.policy_error.clone())?;
-        self.sidecar.snapshot.store(Some(Arc::new(Snapshot { bans: bans.clone(), policy })));
-        Ok((
-            state.in_force.insert(Stored { bans, policy: old.policy }).clone(),
-            state.policy_error.clone(),
-        ))
+        let (policy, old) = current
+            .with_context(|| state.refused.as_ref().map_or_default(|(_, error)| error.clone()))?;
+        if let Some((refused, _)) = &mut state.refused {
+            refused.bans = bans.clone();
+        }
+        Ok(self.publish(state, Stored { bans, policy: old.policy }, policy))
+    }
+
+    fn publish(&self, state: &mut State, stored: Stored, policy: Arc<Policy>) -> Stored {
+        self.sidecar.snapshot.store(Some(Arc::new(Snapshot { bans: stored.bans.clone(), policy })));
+        state.in_force.insert(stored).clone()
     }
 
     async fn compile(&self, directory: &mut Directory, stored: &Stored) -> Result<Arc<Policy>> {
@@ -127,33 +151,41 @@ impl Installer {
         }))
     }
 
-    /// Follows DNS. The look-ups happen outside the lock, so a slow resolver never delays a ban.
-    pub async fn keep_resolved(self: Arc<Self>) {
+    /// Follows what a policy depends on outside itself: DNS, and the files of authorities.
+    pub async fn keep_fresh(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(RESOLVE_EVERY).await;
-            let Some(policy) =
-                self.sidecar.snapshot.load_full().map(|snapshot| snapshot.policy.clone())
-            else {
-                continue;
-            };
-            let answers = resolve(&policy.service, &self.sidecar.problems).await;
-            let State { directory, in_force, .. } = &mut *self.state.lock().await;
-            let (Some(stored), Some(snapshot)) = (in_force, self.sidecar.snapshot.load_full())
-            else {
-                continue;
-            };
-            if directory.learn(answers) {
-                let assembled = self.assemble(directory, stored, snapshot.policy.service.clone());
-                if let Some(policy) = self.sidecar.problems.track(
-                    "dns answer",
-                    "cannot use an upstream's new addresses",
-                    assembled,
-                ) {
-                    self.sidecar
-                        .snapshot
-                        .store(Some(Arc::new(Snapshot { bans: stored.bans.clone(), policy })));
-                }
-            }
+            tokio::time::sleep(REFRESH_EVERY).await;
+            self.retry_refused().await;
+            self.refresh().await;
         }
+    }
+
+    /// Its names were looked up when it was offered, and `refresh` follows them from here on.
+    async fn retry_refused(&self) {
+        let state = &mut *self.state.lock().await;
+        let Some((stored, _)) = state.refused.clone() else { return };
+        let Ok(service) = Service::from_toml(&stored.policy.toml) else { return };
+        if let Ok(policy) = self.assemble(&mut state.directory, &stored, service) {
+            tracing::info!("the service's policy can be used now");
+            state.refused = None;
+            self.saver.save(self.publish(state, stored, policy), String::new(), None);
+            self.sidecar.problems.set("stored snapshot", None);
+        }
+    }
+
+    /// The look-ups happen outside the lock, so a slow resolver never delays a ban.
+    async fn refresh(&self) {
+        let current = || self.sidecar.snapshot.load_full().map(|snapshot| snapshot.policy.clone());
+        let Some(policy) = current() else { return };
+        let answers = resolve(&policy.service, &self.sidecar.problems).await;
+        let state = &mut *self.state.lock().await;
+        let (Some(stored), Some(policy)) = (state.in_force.clone(), current()) else { return };
+        let mut outcome = Ok(());
+        if state.directory.learn(answers) | state.directory.has_new_authorities() {
+            outcome = self
+                .assemble(&mut state.directory, &stored, policy.service.clone())
+                .map(|policy| drop(self.publish(state, stored, policy)));
+        }
+        self.sidecar.problems.track("upstreams", "the upstreams stay as they were", outcome);
     }
 }

@@ -17,6 +17,7 @@ use http::{HeaderMap, StatusCode};
 use prometheus_client::metrics::counter::Counter;
 use sidegate_proto::Debts;
 use sidegate_shared::{
+    pardon::{Pardoned, bucket_key},
     path::{Ambiguous, CanonicalPath},
     policy::{KeyPart, Limit, Scope},
     target::Target,
@@ -52,7 +53,10 @@ impl Rule {
             answer: Answer::configured(&limit.refusal, StatusCode::TOO_MANY_REQUESTS),
             hasher: SipHasher13::new_with_keys(
                 xxh3_64(store.as_bytes()),
-                xxh3_64(format!("{service} {}", limit.name).as_bytes()),
+                // A bucket's debt is time at one rate, so another rate needs other buckets.
+                xxh3_64(
+                    format!("{service} {} {}", limit.name, limit.rate.interval_nanos).as_bytes(),
+                ),
             ),
             exceeded: metrics.limit_exceeded(&limit.name),
             limit: limit.clone(),
@@ -70,6 +74,7 @@ impl Rule {
 
     fn key(&self, visit: &Visit<'_>) -> u64 {
         let mut hasher = self.hasher;
+        let mut owner = None;
         for part in &self.limit.key {
             match part {
                 KeyPart::Path => {
@@ -88,14 +93,14 @@ impl Rule {
                 }
                 KeyPart::User if let Some(user) = visit.user => (user, 1u8).hash(&mut hasher),
                 KeyPart::Ip | KeyPart::User | KeyPart::Header(_) => {
-                    match Target::client(visit.client) {
+                    match *owner.insert(Target::client(visit.client)) {
                         Target::V4(address, _) => (address, 4u8).hash(&mut hasher),
                         Target::V6(network, _) => (network, 6u8).hash(&mut hasher),
                     }
                 }
             }
         }
-        hasher.finish()
+        owner.map_or(hasher.finish(), |client| bucket_key(hasher.finish(), client))
     }
 }
 
@@ -148,13 +153,16 @@ impl Limiter {
         metrics: &Metrics,
     ) -> Result<Outcome<'a>, Ambiguous> {
         let mut applying = SmallVec::<(&Rule, u64, u64), 4>::new();
+        let mut outcome = Outcome::Within;
         for rule in rules {
-            if rule.applies(visit.path)? {
-                applying.push((rule, rule.key(visit), 0));
+            match rule.applies(visit.path) {
+                Ok(true) => applying.push((rule, rule.key(visit), 0)),
+                Ok(false) => {}
+                Err(_) if rule.limit.dry_run => outcome = Outcome::WouldExceed(rule),
+                Err(ambiguous) => return Err(ambiguous),
             }
         }
         let (now, split_among) = (self.nanos(visit.time), self.split_among.load(Relaxed));
-        let mut outcome = Outcome::Within;
         for (rule, key, charged) in &mut applying {
             let interval = rule.limit.rate.interval_nanos;
             let cost = interval.saturating_mul(if rule.limit.scope == Scope::Fleet {
@@ -234,6 +242,12 @@ impl Limiter {
     pub fn split_among(&self, sidecars: Option<u32>) {
         self.split_among.store(sidecars.map_or(0, |sidecars| sidecars.max(1)), Relaxed);
         self.unreported.take();
+    }
+
+    pub fn pardon(&self, clients: &Pardoned) {
+        if !clients.is_empty() {
+            self.buckets.clear(|key| clients.has_bucket(key));
+        }
     }
 
     /// Takes on what the whole fleet has admitted.

@@ -43,8 +43,9 @@ impl Buckets {
     }
 
     fn with_set<T>(&self, key: u64, work: impl FnOnce(&mut Set, Option<usize>) -> T) -> T {
-        let mut sets = self.0[(key >> 1) as usize % SHARDS].0.lock();
-        let index = (((key >> 32) * sets.len() as u64) >> 32) as usize;
+        // Only the upper half of a key is secret, and differs among one client's buckets.
+        let mut sets = self.0[(key >> 32) as usize % SHARDS].0.lock();
+        let index = (((key >> 43) * sets.len() as u64) >> 21) as usize;
         let way = ways(key).find(|&way| sets[index][way][0] | REFUSED == key | REFUSED);
         work(&mut sets[index], way)
     }
@@ -69,6 +70,17 @@ impl Buckets {
         })
     }
 
+    /// Empties the buckets whose keys pass a test.
+    pub fn clear(&self, test: impl Fn(u64) -> bool) {
+        for shard in &self.0 {
+            for slot in shard.0.lock().as_flattened_mut() {
+                if slot[1] != 0 && test(slot[0]) {
+                    *slot = [0; 2];
+                }
+            }
+        }
+    }
+
     /// Changes when a bucket is paid off, if the table has it.
     pub fn adjust(&self, key: u64, change: impl FnOnce(u64) -> u64) {
         self.with_set(key, |set, way| {
@@ -81,7 +93,7 @@ impl Buckets {
 
 /// Each key starts at a way of its own, so most are found in the first cache line that is read.
 fn ways(key: u64) -> impl Iterator<Item = usize> {
-    (0..WAYS).map(move |step| ((key >> 16) as usize + step) % WAYS)
+    (0..WAYS).map(move |step| ((key >> 40) as usize + step) % WAYS)
 }
 
 #[cfg(test)]

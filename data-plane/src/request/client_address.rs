@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use http::{HeaderMap, HeaderName};
-use sidegate_shared::policy::Service;
+use sidegate_shared::{policy::Service, target::canonical};
 
 pub static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
@@ -45,11 +45,7 @@ fn parse(entry: &[u8]) -> Option<IpAddr> {
     let text = str::from_utf8(entry).ok()?;
     let with_port = || text.parse::<SocketAddr>().ok().map(|address| address.ip());
     let in_brackets = || text.strip_prefix('[')?.strip_suffix(']')?.parse().ok();
-    text.parse()
-        .ok()
-        .or_else(with_port)
-        .or_else(in_brackets)
-        .map(|address: IpAddr| address.to_canonical())
+    text.parse().ok().or_else(with_port).or_else(in_brackets).map(canonical)
 }
 
 #[cfg(test)]

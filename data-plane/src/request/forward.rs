@@ -29,8 +29,9 @@ use crate::{
     connection::{Client, Tunnel},
     sessions::{Guest, Misplaced},
     upstream::{
-        balance::Pool,
+        balance::{Member, Pool},
         connections::{Channel, Lease},
+        private::logs_in_connection,
         server::Server,
     },
     worker::{Routing, alarms::Alarm},
@@ -57,6 +58,7 @@ pub struct Forward<'a> {
     deliveries: u32,
     /// Whether delivering it twice does no harm.
     repeatable: bool,
+    logs_in: bool,
 }
 
 impl<'a> Forward<'a> {
@@ -103,6 +105,7 @@ impl<'a> Forward<'a> {
             address,
             routing,
             pool,
+            logs_in: logs_in_connection(&head.headers),
             head: Draft::new(head),
             upload,
             alarm,
@@ -140,11 +143,16 @@ impl<'a> Forward<'a> {
         while let Some(member) = guest
             .as_ref()
             .and_then(|guest| guest.own_server(self.pool, &tried))
+            .or_else(|| self.logged_in_server(&tried))
             .or_else(|| self.pool.pick(self.address, &tried))
         {
             tried.push(member.index);
-            let (server, lease) =
-                (&member.server, Lease::new(self.routing.connections[member.index].clone()));
+            let server = &member.server;
+            let lease = Lease::new(match self.client.private.get(self.address, server) {
+                Some(own) => own,
+                None if self.logs_in => self.client.private.add(self.address, server),
+                None => self.routing.connections[member.index].clone(),
+            });
             server.chosen();
             if let Some(line) = &mut line {
                 line.entry.upstream = Some(server.clone());
@@ -180,6 +188,16 @@ impl<'a> Forward<'a> {
             }
         }
         Err(refusal)
+    }
+
+    /// The steps of a handshake must reach one server, whatever the balancer would choose.
+    fn logged_in_server(&self, tried: &[usize]) -> Option<&'a Member> {
+        self.pool.members().find(|member| {
+            self.client.private.get(self.address, &member.server).is_some()
+                && !member.drained
+                && member.server.is_up()
+                && !tried.contains(&member.index)
+        })
     }
 
     fn may_resend(&self, failure: &Failure) -> bool {

@@ -15,7 +15,7 @@ use std::{rc::Rc, sync::Arc, time::Instant};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header, request::Parts};
 use hyper::body::{Body, Incoming};
-use sidegate_shared::{blacklist::Verdict, path::CanonicalPath, target::is_internal, time::now_ms};
+use sidegate_shared::{blacklist::Verdict, path::CanonicalPath, target::is_internal};
 
 use self::{
     client_address::{Origin, X_FORWARDED_FOR},
@@ -131,7 +131,8 @@ impl Arrival<'_> {
     fn admit(&mut self, snapshot: &Snapshot) -> Result<Admitted, Refusal> {
         let (policy, worker) = (&snapshot.policy, &self.client.worker);
         self.origin = Origin::find(self.client.peer, &self.head.headers, &policy.service);
-        let verdict = snapshot.bans.blacklist.verdict(self.origin.client, now_ms);
+        let verdict =
+            snapshot.bans.blacklist.verdict(self.origin.client, || worker.sidecar.clock.now_ms());
         if verdict == Verdict::Banned {
             return Err(Refusal::Banned(policy.ban_answer.clone()));
         }

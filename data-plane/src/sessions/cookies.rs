@@ -8,7 +8,8 @@ use http::{HeaderMap, HeaderValue, Uri, header};
 use percent_encoding::percent_decode_str;
 use sidegate_shared::{
     policy::{CookieFormat, Sessions},
-    sessions::{IdHash, is_id},
+    sessions::{IdHash, is_id, signature_hash},
+    time::now_ms,
 };
 use smallvec::SmallVec;
 
@@ -43,6 +44,14 @@ impl Ticket {
     pub fn parse(value: &[u8], format: CookieFormat) -> Option<Self> {
         let value = str::from_utf8(value).ok()?;
         Some(Self { hash: IdHash::of(&decode(value, format)?), value: value.to_owned(), format })
+    }
+
+    /// Whether the app would accept its signature, if the format has one.
+    pub fn is_signed(&self, valid: &[u64]) -> bool {
+        self.format != CookieFormat::Express || {
+            let signed = percent_decode_str(self.value.trim_matches('"')).decode_utf8_lossy();
+            valid.contains(&signature_hash(signed.trim_prefix("s:")))
+        }
     }
 
     pub fn id(&self) -> String {
@@ -206,7 +215,7 @@ impl Issued {
             Some(age) => !age.is_positive(),
             None => cookie
                 .expires_datetime()
-                .is_some_and(|time| time <= cookie::time::OffsetDateTime::now_utc()),
+                .is_some_and(|time| time.unix_timestamp() <= (now_ms() / 1000) as i64),
         };
         if ended || matches!(cookie.value_trimmed(), "" | "deleted") {
             return Some(Self::Expiry(line.to_owned()));

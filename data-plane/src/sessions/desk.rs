@@ -1,7 +1,7 @@
 //! The sidecar's copy of its service's sessions, and its line to the control plane about them.
 
 use std::{
-    collections::{HashSet, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -26,6 +26,7 @@ pub type Line = SessionsClient<InterceptedService<Channel, Bearer>>;
 
 /// A change at Redis reaches a session in use after about twice this.
 const REPORT_EVERY: Duration = Duration::from_millis(250);
+const IDLE_MS: u64 = 1000;
 const MAX_USES: usize = 100_000;
 const MAX_OWED: usize = 10_000;
 const CALLS_AT_ONCE: usize = 256;
@@ -37,6 +38,10 @@ pub struct Desk {
     pub map: Arc<ArcSwap<SessionMap>>,
     /// When the map was last known to be current.
     confirmed_ms: AtomicU64,
+    /// The control plane may not hear of changes, and reads a session only when it is used.
+    doubtful: AtomicBool,
+    /// Meanwhile, when each session was last used.
+    last_uses: Mutex<HashMap<IdHash, u64>>,
     line: watch::Sender<Option<Line>>,
     calls: Semaphore,
     uses: Mutex<SessionUse>,
@@ -52,6 +57,8 @@ impl Default for Desk {
         Self {
             map: Arc::default(),
             confirmed_ms: AtomicU64::new(0),
+            doubtful: AtomicBool::new(false),
+            last_uses: Mutex::default(),
             line: watch::Sender::new(None),
             calls: Semaphore::new(CALLS_AT_ONCE),
             uses: Mutex::default(),
@@ -74,7 +81,36 @@ pub struct Arrival {
 
 impl Desk {
     pub fn set_line(&self, line: Option<Line>) {
+        // With no control plane there is nobody to ask.
+        self.doubtful.store(false, Relaxed);
         self.line.send_replace(line);
+    }
+
+    /// Whether a session has to be looked up first. Each use has it read again within a second, so one in steady use has not.
+    pub fn has_been_idle(&self, hash: IdHash, now: Instant) -> bool {
+        if !self.doubtful.load(Relaxed) {
+            return false;
+        }
+        let now = ms_at(now);
+        match self.last_uses.lock().get_mut(&hash) {
+            Some(last) if *last + IDLE_MS > now => {
+                *last = now.max(*last);
+                false
+            }
+            _ => true,
+        }
+    }
+
+    pub fn note_use(&self, hash: IdHash) {
+        let (mut uses, now) = (self.last_uses.lock(), clock_ms());
+        if uses.len() == uses.capacity() {
+            uses.retain(|_, last| *last + IDLE_MS > now);
+            let room = uses.len();
+            uses.reserve(room);
+        }
+        if uses.len() < MAX_USES {
+            uses.insert(hash, now);
+        }
     }
 
     pub fn confirm(&self) {
@@ -119,6 +155,7 @@ impl Desk {
             "the sessions do not match their digest"
         );
         self.map.store(Arc::new(map));
+        self.doubtful.store(seal.doubtful, Relaxed);
         Ok(Some(seal.sequence))
     }
 

@@ -7,7 +7,7 @@ use sidegate_proto::{LookUpRequest, SessionState, Standing};
 use sidegate_shared::{
     path::CanonicalPath,
     policy::{Access, Sessions},
-    sessions::{Login, Session},
+    sessions::{Grants, Login, Session},
 };
 
 use super::{
@@ -43,9 +43,12 @@ impl<'a> Guest<'a> {
             };
             (ticket, session.filter(|session| fresh || *session == Session::Dead))
         });
-        let chosen = known.min_by_key(|(_, session)| {
-            (!matches!(session, Some(Session::Live(_))), *session == Some(Session::Dead))
+        let known = known.map(|(ticket, session)| {
+            let is_login = matches!(&session, Some(Session::Live(login)) if ticket.is_signed(&login.grants.signatures));
+            (ticket, session, is_login)
         });
+        let chosen =
+            known.min_by_key(|(_, session, is_login)| (!is_login, *session == Some(Session::Dead)));
         let page = match access {
             Access::LoginPage => Page::Login,
             Access::LogoutPage => Page::Logout,
@@ -67,11 +70,19 @@ impl<'a> Guest<'a> {
             needs_reload: false,
             owes_logout: false,
         };
-        if let Some((ticket, session)) = chosen {
+        if let Some((ticket, session, is_login)) = chosen {
             let hash = ticket.hash;
             guest.ticket = Some(ticket);
             match session {
                 _ if settings.key.is_none() => return Ok(guest),
+                // The secret may have changed just now, and the control plane knows.
+                Some(Session::Live(_)) if !is_login => Box::pin(guest.confirm(None)).await,
+                Some(Session::Live(login)) if desk.has_been_idle(hash, now) => {
+                    Box::pin(guest.confirm(Some(login))).await;
+                    if guest.login.is_some() {
+                        desk.note_use(hash);
+                    }
+                }
                 Some(Session::Live(login)) => guest.login = Some(login),
                 Some(Session::Dead) => guest.strip(),
                 // Anonymous sessions hold carts and CSRF tokens, and pass without a look-up.
@@ -88,9 +99,13 @@ impl<'a> Guest<'a> {
             None if access.needs_login() => Err(Refusal::NoSession(
                 settings.login_redirect.as_ref().map(|to| to.location.clone()),
             )),
-            Some(login) if !path.select(|path| access.admits(&login.permissions, path))? => Err(
-                Refusal::Denied(settings.denied_redirect.as_ref().map(|to| to.location.clone())),
-            ),
+            Some(login)
+                if !path.select(|path| access.admits(&login.grants.permissions, path))? =>
+            {
+                Err(Refusal::Denied(
+                    settings.denied_redirect.as_ref().map(|to| to.location.clone()),
+                ))
+            }
             _ => Ok(guest),
         }
     }
@@ -114,9 +129,27 @@ impl<'a> Guest<'a> {
         Some(standing)
     }
 
+    /// Asks about an id that the snapshot has. With no answer, what the snapshot says stands.
+    async fn confirm(&mut self, known: Option<Login>) {
+        let id = self.ticket.as_ref().map_or_default(Ticket::id);
+        match (self.ask(id, known.is_some()).await, known) {
+            (Some(standing), _) => self.take_if_signed(standing),
+            (None, Some(login)) => self.login = Some(login),
+            (None, None) => self.strip(),
+        }
+    }
+
+    fn take_if_signed(&mut self, standing: Standing) {
+        if self.ticket.as_ref().is_some_and(|ticket| ticket.is_signed(&standing.signatures)) {
+            self.take_standing(standing);
+        } else {
+            self.strip();
+        }
+    }
+
     async fn look_up(&mut self, has_moved: bool) -> Result<(), Refusal> {
         match self.ask(self.ticket.as_ref().map(Ticket::id).unwrap_or_default(), has_moved).await {
-            Some(standing) => self.take_standing(standing),
+            Some(standing) => self.take_if_signed(standing),
             // Without its successor, the app would answer a moved id with a new session, and so log the user out.
             None if self.page == Page::Gated || (has_moved && self.page != Page::Logout) => {
                 return Err(Refusal::SessionUnknowable);
@@ -132,7 +165,7 @@ impl<'a> Guest<'a> {
             SessionState::Live => {
                 self.login = Some(Login {
                     user: standing.user.into(),
-                    permissions: standing.permissions.into(),
+                    grants: Grants::new(standing.permissions, Vec::new()).into(),
                 })
             }
             SessionState::Unknown => self.login = None,

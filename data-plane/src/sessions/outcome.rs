@@ -46,15 +46,15 @@ impl Guest<'_> {
             (None, Page::Login) => (Occasion::Login, None),
             (None, _) => (Occasion::Other, None),
         };
-        let ends_old = self.ticket.as_ref().is_some_and(|old| {
+        let replaces_old = self.ticket.as_ref().is_some_and(|old| {
             occasion == Occasion::Logout || new.is_some_and(|new| new.hash != old.hash)
         });
         let worth_telling = self.settings.key.is_some()
-            && (ends_old
+            && (replaces_old
                 || (occasion == Occasion::Login && new.or(self.ticket.as_ref()).is_some()));
         // An app on another route knows nothing of this login, and its fresh session must not displace it.
         if let Some(new) = new.filter(|_| {
-            ends_old && occasion == Occasion::Other && server.is_none() && self.login.is_some()
+            replaces_old && occasion == Occasion::Other && server.is_none() && self.login.is_some()
         }) && self
             .ask(new.id(), false)
             .await
@@ -73,7 +73,7 @@ impl Guest<'_> {
                 return self.withhold_cookie(answer);
             }
             told = settled.is_some();
-            if !told && ends_old {
+            if !told && replaces_old && occasion != Occasion::Other {
                 self.owe(request);
             }
         }

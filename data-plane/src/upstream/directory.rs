@@ -14,6 +14,7 @@ use sidegate_shared::{
     problems::Problems,
 };
 use tokio_util::task::AbortOnDropHandle;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     balance::{Member, Pool},
@@ -34,6 +35,8 @@ struct Key {
     upstream: Address,
     resolved: Option<IpAddr>,
     tls: UpstreamTls,
+    /// Of its `ca_file`. Connections that an older one vouched for are not used again.
+    authority: Option<u64>,
     title_case: bool,
     check: Option<(Health, bool)>,
 }
@@ -45,6 +48,12 @@ pub struct Directory {
     own: Vec<SocketAddr>,
     answers: Answers,
     servers: HashMap<Key, Entry>,
+    /// What was learnt last could not be used yet.
+    is_behind: bool,
+}
+
+fn fingerprint(tls: &UpstreamTls) -> Option<u64> {
+    Some(xxh3_64(&std::fs::read(tls.ca_file.as_ref()?).ok()?))
 }
 
 /// Looks up every name that a service uses. A name with no answer is left out.
@@ -72,15 +81,19 @@ pub async fn resolve(service: &Service, problems: &Problems) -> Answers {
 
 impl Directory {
     pub fn new(own: Vec<SocketAddr>) -> Self {
-        Self { own, answers: Answers::new(), servers: HashMap::new() }
+        Self { own, answers: Answers::new(), servers: HashMap::new(), is_behind: false }
     }
 
-    /// Returns whether any name has other addresses now.
+    /// Returns whether any name has other addresses than those in use.
     pub fn learn(&mut self, answers: Answers) -> bool {
-        let changed =
+        self.is_behind |=
             answers.iter().any(|(host, addresses)| self.answers.get(host) != Some(addresses));
         self.answers.extend(answers);
-        changed
+        self.is_behind
+    }
+
+    pub fn has_new_authorities(&self) -> bool {
+        self.servers.keys().any(|key| fingerprint(&key.tls) != key.authority)
     }
 
     /// The service's pools, and the servers that they refer to. On an error nothing changes.
@@ -101,6 +114,7 @@ impl Directory {
                 holds_sessions: settings.is_services_own,
                 turn: AtomicU64::new(0),
             };
+            let authority = fingerprint(&settings.tls);
             for upstream in &settings.upstreams {
                 for resolved in self.addresses(&upstream.address) {
                     let check =
@@ -109,6 +123,7 @@ impl Directory {
                         upstream: upstream.address.clone(),
                         resolved,
                         tls: settings.tls.clone(),
+                        authority,
                         title_case: service.title_case_headers,
                         check,
                     };
@@ -136,6 +151,7 @@ impl Directory {
         }
         let servers = entries.iter().map(|(_, (server, _))| server.clone()).collect();
         self.servers = entries.into_iter().collect();
+        self.is_behind = false;
         Ok((pools, servers))
     }
 

@@ -6,4 +6,5 @@ pub mod connections;
 pub mod dial;
 pub mod directory;
 pub mod http1;
+pub mod private;
 pub mod server;

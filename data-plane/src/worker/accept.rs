@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use sidegate_shared::target::canonical;
 use tokio::{
     net::{TcpListener, TcpStream},
     runtime::{Builder, LocalOptions},
@@ -113,7 +114,7 @@ async fn accept(worker: Rc<Worker>, listener: TcpListener, tls: bool, inboxes: V
         sidecar.stages.serving.cancelled().await;
         loop {
             let (socket, peer) = match listener.accept().await {
-                Ok((socket, peer)) => (socket, peer.ip().to_canonical()),
+                Ok((socket, peer)) => (socket, canonical(peer.ip())),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                 // Out of file descriptors or memory, which passes as connections close.
                 Err(_) => {

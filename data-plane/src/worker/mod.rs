@@ -16,7 +16,6 @@ use sidegate_proto::SessionUse;
 use sidegate_shared::{
     blacklist::Verdict,
     sessions::{IdHash, Session, SessionMap},
-    time::now_ms,
 };
 use tokio::{sync::Notify, task::spawn_local};
 
@@ -119,7 +118,7 @@ impl Worker {
 
     async fn keep_time(self: Rc<Self>) {
         let mut checked_digest = 0;
-        for round in 0u64.. {
+        for round in 0..=u64::MAX {
             self.alarms.next_tick().await;
             self.with_snapshot(|snapshot| {
                 // Without a change, a client becomes banned only when its allow entry expires.
@@ -130,7 +129,7 @@ impl Worker {
                 });
                 let ended = self.alarms.tick(|client| {
                     blacklist.is_some_and(|blacklist| {
-                        blacklist.verdict(client, now_ms) == Verdict::Banned
+                        blacklist.verdict(client, || self.sidecar.clock.now_ms()) == Verdict::Banned
                     })
                 });
                 self.sidecar.metrics.streams_ended.inc_by(ended);
@@ -140,7 +139,7 @@ impl Worker {
 
     /// Also lets an idle worker drop an old snapshot, and give back the memory that a burst took.
     async fn keep_house(self: Rc<Self>) {
-        for round in 0u64.. {
+        for round in 0..=u64::MAX {
             let requests = self.request_ids.get();
             tokio::time::sleep(SWEEP_EVERY).await;
             if round % 4 == 0 {

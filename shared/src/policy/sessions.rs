@@ -1,6 +1,6 @@
 //! Sessions as the config spells them, and what each path asks of one.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use http::{HeaderValue, Method, uri::PathAndQuery};
 use serde::Deserialize;
@@ -13,6 +13,8 @@ use crate::path::Prefix;
 pub struct Sessions {
     pub cookie: String,
     pub cookie_format: CookieFormat,
+    /// What Express signs its cookies with. Only the control plane has it.
+    pub secret_file: Option<PathBuf>,
     pub ids_in_url: bool,
     /// Without it there is only affinity.
     pub key: Option<String>,
@@ -38,6 +40,7 @@ impl Default for Sessions {
         Self {
             cookie: "JSESSIONID".to_owned(),
             cookie_format: CookieFormat::Plain,
+            secret_file: None,
             ids_in_url: false,
             key: None,
             user_field: None,

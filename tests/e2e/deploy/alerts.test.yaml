@@ -184,3 +184,17 @@ tests:
       - eval_time: 8m
         expr: *firing
         exp_samples: []
+
+  - name: a certificate with less than a week left is named, on either plane
+    interval: 1m
+    input_series:
+      - { series: 'sidegate_control_active{instance="c"}', values: 1x30 }
+      - { series: 'sidegate_certificate_expiry_seconds{instance="a", file="a.crt"}', values: 500000x30 }
+      - { series: 'sidegate_certificate_expiry_seconds{instance="b", file="b.crt"}', values: 700000x30 }
+      - { series: 'sidegate_control_certificate_expiry_seconds{instance="c", file="c.crt"}', values: 0x30 }
+    promql_expr_test:
+      - eval_time: 11m
+        expr: *firing
+        exp_samples:
+          - { labels: '{alertname="SidegateCertificateExpiring", instance="a"}', value: 1 }
+          - { labels: '{alertname="SidegateCertificateExpiring", instance="c"}', value: 1 }

@@ -18,10 +18,9 @@ fn status(site: &Site, path: &str, cookie: &str) -> u16 {
 }
 
 #[test]
-fn spring_express_django_and_php_sessions_pass_the_gate() {
+fn spring_django_and_php_sessions_pass_the_gate() {
     let redis = Redis::start();
     redis.call("HSET spring:session:sessions:3f4a-bc12 sessionAttr:user \"alice\"");
-    redis.call(r#"SET sess:ab-c_d {"cookie":{},"passport":{"user":"alice"}}"#);
     redis.call(r#"SET :1:django.contrib.sessions.cache7x9k {"_auth_user_id":"alice"}"#);
     redis.call("SET PHPREDIS_SESSION:a,b user|s:5:\"alice\";");
     for (name, value, settings, user) in [
@@ -29,12 +28,6 @@ fn spring_express_django_and_php_sessions_pass_the_gate() {
             "SESSION",
             "M2Y0YS1iYzEy",
             "cookie_format = 'base64'\nkey = 'spring:session:sessions:{id}'\nuser_field = 'sessionAttr:user'",
-            Some("alice"),
-        ),
-        (
-            "connect.sid",
-            "s%3Aab-c_d.c2ln",
-            "cookie_format = 'express'\nkey = 'sess:{id}'\nuser_field = 'passport.user'",
             Some("alice"),
         ),
         (
@@ -84,10 +77,13 @@ fn an_apps_changes_reach_a_session_in_use_with_and_without_pushes() {
             ["/admin", "/home", "/reports/2027/may", "/reports", "/open", "/open/x"]
                 .map(|path| status(&site, path, &format!("JSESSIONID={id}")))
         };
-        assert_eq!(
-            (statuses("early"), site.control.metric("sidegate_control_session_lookups_total")),
-            ([403, 200, 200, 403, 200, 200], 0.0)
-        );
+        // Without tracking, the first request after a pause is looked up.
+        let look_ups = || site.control.metric("sidegate_control_session_lookups_total");
+        eventually("a session in use costs no look-up", || {
+            assert_eq!(statuses("early"), [403, 200, 200, 403, 200, 200]);
+            let before = look_ups();
+            statuses("early")[1] == 200 && look_ups() == before
+        });
         assert_eq!(statuses("none"), [401, 401, 401, 401, 200, 401]);
         redis.call("HSET session:early permissions admin");
         eventually("the new permissions apply", || {
@@ -179,6 +175,7 @@ fn a_logout_holds_against_a_parallel_new_id_and_another_route_cannot_displace_a_
     let mut leaving = site.sidecar.connect();
     leaving.write(request("GET", "/logout", &["Cookie: JSESSIONID=first"], ""));
     eventually("the logout is under way", || !site.app.seen().is_empty());
+    redis.call("HSET session:second user alice");
     assert_eq!(
         [status(&site, "/rotate", "JSESSIONID=first"), status(&site, "/", "JSESSIONID=second")],
         [200, 200]

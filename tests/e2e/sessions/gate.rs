@@ -110,7 +110,8 @@ fn logins_logouts_and_new_ids_end_exactly_the_right_sessions() {
 
     let before_rotation = browser.clone();
     browser.visit(store.front(0), "/shop/quirks/rotate", "");
-    assert!(store.is_dead(&before_rotation) && store.who(&mut browser, 1) == "bob");
+    assert_eq!(store.who(&mut browser, 1), "bob");
+    eventually("the app has ended the old id", || store.is_dead(&before_rotation));
 
     store
         .control

@@ -1,5 +1,7 @@
 //! Sessions, on real Tomcats.
 
+mod apps;
+mod endings;
 mod frameworks;
 mod gate;
 mod handover;

@@ -10,12 +10,16 @@ use sidegate_harness::{
 
 use crate::setup::{NO_PUSHES, Site, redis_at};
 
-fn gated(url: &str) -> Site {
-    let sessions = "[services.shop.sessions]\nkey = 'session:{id}'\nuser_field = 'user'\n";
-    Site::new(&format!("{sessions}{}", redis_at(url)))
+pub fn gated_with(url: &str, settings: &str) -> Site {
+    let sessions = "[services.shop.sessions]\nkey = 'session:{id}'\nuser_field = 'user'";
+    Site::new(&format!("{sessions}\n{settings}\n{}", redis_at(url)))
 }
 
-fn status(site: &Site, id: &str) -> u16 {
+fn gated(url: &str) -> Site {
+    gated_with(url, "")
+}
+
+pub fn status(site: &Site, id: &str) -> u16 {
     site.sidecar.connect().get("/", &[&format!("Cookie: JSESSIONID={id}")]).status()
 }
 

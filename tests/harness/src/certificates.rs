@@ -4,7 +4,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::process::output;
+use crate::process::{output, wrapped};
 
 pub struct Authority {
     pub cert: String,
@@ -20,7 +20,7 @@ pub struct Pair {
 impl Default for Authority {
     fn default() -> Self {
         let mut authority = Self { cert: String::new(), folder: tempfile::tempdir().unwrap() };
-        authority.cert = authority.make("ca", "").cert;
+        authority.cert = authority.make("ca", "", "+0").cert;
         authority
     }
 }
@@ -28,18 +28,20 @@ impl Default for Authority {
 impl Authority {
     /// Valid for `name` and for 127.0.0.1, on servers and on clients.
     pub fn issue(&self, name: &str) -> Pair {
-        self.make(name, &format!("-CA ca.crt -CAkey ca.key -addext subjectAltName=DNS:{name},IP:127.0.0.1 -addext basicConstraints=CA:FALSE"))
+        self.issue_at(name, "+0")
     }
 
-    fn make(&self, name: &str, more: &str) -> Pair {
+    /// Valid for two days from another time, as in `-3d`.
+    pub fn issue_at(&self, name: &str, offset: &str) -> Pair {
+        self.make(name, &format!("-CA ca.crt -CAkey ca.key -addext subjectAltName=DNS:{name},IP:127.0.0.1 -addext basicConstraints=CA:FALSE"), offset)
+    }
+
+    fn make(&self, name: &str, more: &str, offset: &str) -> Pair {
         let arguments = format!(
             "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN={name} -out {name}.crt -keyout {name}.key {more}"
         );
-        output(
-            Command::new("openssl")
-                .args(arguments.split_whitespace())
-                .current_dir(self.folder.path()),
-        );
+        let mut openssl = wrapped(&["faketime", "-f", offset], &Command::new("openssl"));
+        output(openssl.args(arguments.split_whitespace()).current_dir(self.folder.path()));
         let path = |ending| format!("{}/{name}.{ending}", self.folder.path().display());
         Pair { cert: path("crt"), key: path("key") }
     }

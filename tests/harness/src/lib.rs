@@ -1,5 +1,6 @@
 //! Starts real processes for the tests and the benchmark. Everything listens on loopback, and ends when it is dropped.
 
+pub mod apps;
 pub mod certificates;
 pub mod chromium;
 pub mod fleet;

@@ -87,6 +87,26 @@ pub fn slow_disk(command: &mut Command, folder: &Path, delay_ms: u32) {
     command.env("LD_PRELOAD", library);
 }
 
+/// The system's clock as one command sees it. Its monotonic clock stays true.
+pub struct FakeClock(PathBuf);
+
+impl FakeClock {
+    pub fn new(command: &mut Command, folder: &Path) -> Self {
+        let clock = Self(folder.join("clock"));
+        clock.shift("+0");
+        command.env("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1");
+        command.env("FAKETIME_TIMESTAMP_FILE", &clock.0).env("FAKETIME_NO_CACHE", "1");
+        command.env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+        clock
+    }
+
+    /// From the true time, as in `+1d`.
+    pub fn shift(&self, offset: &str) {
+        fs::write(self.0.with_extension("new"), offset).unwrap();
+        fs::rename(self.0.with_extension("new"), &self.0).unwrap();
+    }
+}
+
 pub struct Process {
     child: Child,
     log: PathBuf,

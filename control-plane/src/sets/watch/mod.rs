@@ -51,6 +51,8 @@ pub struct Watcher {
     /// The note as this watcher last saw it stored.
     stored: Option<SetNote>,
     last_scan: Instant,
+    /// Redis's count of evicted keys when it was last asked.
+    evictions: u64,
 }
 
 impl Watcher {
@@ -70,6 +72,7 @@ impl Watcher {
             removals: Removals::new(set.tag_key.is_some(), note.tag),
             findings: Arc::default(),
             last_scan: origin,
+            evictions: 0,
             last_now: AtomicU64::new(0),
             stored,
             plane,
@@ -184,6 +187,7 @@ impl Watcher {
         }
         let (started, added, now) = (scan.started_ms, scan.added, self.now());
         self.last_scan = Instant::now();
+        let missing_before = self.removals.missing.len();
         block_in_place(|| {
             let (seen, oddities) = scan.finish();
             let pairs = join(known.live_targets(0).map(|target| (target, ())), seen.iter());
@@ -197,12 +201,19 @@ impl Watcher {
             (findings.missing, findings.oddities) =
                 (self.removals.missing.clone(), Arc::new(oddities));
         });
+        if self.removals.missing.len() > missing_before {
+            self.check_eviction(&known).await;
+        }
         Ok(())
     }
 
     /// Applies the removals that are due, and ends a hold once the owner has written the set again.
     async fn settle(&mut self) {
-        let (now, removals) = (self.now(), &mut self.removals);
+        let now = self.now();
+        if self.note.hold.is_none() && self.removals.is_emptied_unannounced(now) {
+            self.check_silence().await;
+        }
+        let removals = &mut self.removals;
         if let Some(lost) = self.note.hold {
             // Half of what was lost must be back, since an owner that only adds one more member has rewritten nothing.
             let lost = lost.max(removals.missing.len());

@@ -8,7 +8,10 @@ use sidegate_shared::{
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Watcher;
-use crate::redis::link::script;
+use crate::{
+    ledger::List,
+    redis::{eviction, link::script},
+};
 
 /// ARGV are the marker that was last written, and the time. Starting from the time keeps it above any old copy's.
 const RAISE: &str = r"
@@ -66,6 +69,35 @@ impl Watcher {
             }
         }
         Ok(())
+    }
+
+    /// An eviction takes the set and leaves its marker, so it looks like the owner's doing, but for Redis's own count.
+    pub(super) async fn check_eviction(&mut self, known: &List) {
+        let missing = self.removals.missing.len();
+        // The owner may have added to the set again since, so it need not be empty.
+        if self.note.hold.is_none()
+            && missing * 2 >= known.live_count(0)
+            && let Some(eviction) = eviction::ask(&self.link).await
+            && std::mem::replace(&mut self.evictions, eviction.count) != eviction.count
+            && eviction.count > 0
+        {
+            self.hold("Redis has evicted keys");
+        }
+    }
+
+    /// Where Redis does not say whether it evicts, a set that has vanished is not taken for an emptied one.
+    pub(super) async fn check_silence(&mut self) {
+        if eviction::ask(&self.link).await.is_none() {
+            self.hold("without the permission +info, an eviction cannot be ruled out");
+        }
+    }
+
+    fn hold(&mut self, cause: &str) {
+        tracing::warn!(
+            "the set {:?} has lost its members, and {cause}: it is on hold, and only additions apply",
+            self.set.key
+        );
+        self.note.hold = Some(self.removals.missing.len());
     }
 
     /// Raises the marker, unless it shows a loss. It is written after the members that it vouches for, so it cannot outlive them.

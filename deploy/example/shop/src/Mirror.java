@@ -2,11 +2,12 @@ package shop;
 
 import jakarta.servlet.annotation.WebListener;
 import jakarta.servlet.http.*;
+import java.util.Collections;
 import java.util.List;
 
 /** Mirrors each session's attributes to the Redis hash session:ID. */
 @WebListener
-public class Mirror implements HttpSessionAttributeListener, HttpSessionListener {
+public class Mirror implements HttpSessionAttributeListener, HttpSessionIdListener, HttpSessionListener {
     private static String key(HttpSession session) {
         return "session:" + session.getId();
     }
@@ -20,12 +21,15 @@ public class Mirror implements HttpSessionAttributeListener, HttpSessionListener
         }
     }
 
+        private static void store(HttpSession session, String name) {
+        Redis.call("HSET", key(session), name, String.valueOf(session.getAttribute(name)));
+        Redis.call("EXPIRE", key(session), "1800");
+    }
+
     @Override
     public void attributeAdded(HttpSessionBindingEvent event) {
         // For a replaced attribute, the event carries the old value.
-        HttpSession session = event.getSession();
-        Redis.call("HSET", key(session), event.getName(), String.valueOf(session.getAttribute(event.getName())));
-        Redis.call("EXPIRE", key(session), "1800");
+        store(event.getSession(), event.getName());
     }
 
     @Override
@@ -36,6 +40,14 @@ public class Mirror implements HttpSessionAttributeListener, HttpSessionListener
     @Override
     public void attributeRemoved(HttpSessionBindingEvent event) {
         Redis.call("HDEL", key(event.getSession()), event.getName());
+    }
+
+    /** Written anew, since the two keys may be in different slots of a cluster. */
+    @Override
+    public void sessionIdChanged(HttpSessionEvent event, String oldId) {
+        HttpSession session = event.getSession();
+        for (String name : Collections.list(session.getAttributeNames())) store(session, name);
+        Redis.call("DEL", "session:" + oldId);
     }
 
     @Override

@@ -1,6 +1,7 @@
 //! What a list says about its entries, apart from their targets.
 
-use crate::time::{Expiry, parse_duration};
+use jiff::Timestamp;
+use sidegate_shared::time::{Expiry, parse_duration};
 
 pub const MAX_REASON_BYTES: usize = 1000;
 /// As a number of seconds since 1970 it is in 2001, and as milliseconds so is a thousand times it.
@@ -26,13 +27,16 @@ impl Label {
     }
 }
 
-/// A time with its offset, a Unix time, or the time that is left.
+/// A time with its offset, a date, a Unix time, the time that is left, or a word for never.
 fn expiry(text: &str) -> Result<Option<Expiry>, String> {
+    const NEVER: [&str; 7] =
+        ["never", "forever", "for ever", "permanent", "permanently", "indefinite", "永久"];
     let unix_ms = match (text, text.parse::<u64>()) {
-        ("" | "never" | "0", _) => return Ok(None),
+        ("" | "0", _) => return Ok(None),
         (_, Ok(seconds)) if (BILLION..10 * BILLION).contains(&seconds) => seconds * 1000,
         (_, Ok(ms)) if (BILLION..10 * BILLION).contains(&(ms / 1000)) => ms,
-        _ if let Ok(time) = text.parse::<jiff::Timestamp>() => {
+        _ if NEVER.iter().any(|word| text.eq_ignore_ascii_case(word)) => Expiry::NEVER.0,
+        _ if let Some(time) = text.parse().ok().or_else(|| midnight(text)) => {
             time.as_millisecond().max(1).unsigned_abs()
         }
         // In whole seconds, so that entries with the same time left share a label.
@@ -49,4 +53,10 @@ fn expiry(text: &str) -> Result<Option<Expiry>, String> {
         }
     };
     Ok(Some(Expiry(unix_ms)))
+}
+
+/// The start, in UTC, of a bare date such as 2027-01-31.
+pub fn midnight(date: &str) -> Option<Timestamp> {
+    (date.len() == 10).then_some(())?;
+    format!("{date}T00:00:00Z").parse().ok()
 }
