@@ -111,6 +111,10 @@ pub async fn run(common: &Common, flags: Import) -> Result<()> {
         text.line(format!("{summary}. Nothing was changed."));
     }
     text.line(format!("{name} was read as {format}."));
+    if let Some((soonest, timed)) = timed(&groups) {
+        let timed = count(timed as u64, "ban ends", "bans end");
+        text.line(format!("{timed} when the list says, the first at {}.", rfc3339(soonest.0)));
+    }
     if done.held_back > 0 {
         text.line(format!("Held back, as private or reserved networks or trusted proxies: {}. --include-private keeps them.", done.held_back_targets.join(", ")));
     }
@@ -120,6 +124,14 @@ pub async fn run(common: &Common, flags: Import) -> Result<()> {
     report["format"] = serde_json::to_value(format)?;
     text.print(common, &report)?;
     require_enforced(done.enforcement.as_ref())
+}
+
+/// The soonest end among the entries that have one of their own, and how many do.
+fn timed(groups: &[(Label, Table<()>)]) -> Option<(Expiry, usize)> {
+    let timed = groups.iter().filter_map(|(label, targets)| {
+        Some((label.expires.filter(|&end| end != Expiry::NEVER)?, targets.len()))
+    });
+    timed.reduce(|(soonest, all), (end, more)| (soonest.min(end), all + more))
 }
 
 fn load(flags: &Import) -> io::Result<Vec<u8>> {

@@ -127,7 +127,7 @@ pub enum Command {
 pub enum Ban {
     #[command(flatten)]
     Entries(Entries),
-    /// Add the bans of a list: plain text, CSV, JSON, or a config of nginx, Apache, ipset or TCP wrappers
+    /// Add the bans of a list: plain text, CSV, JSON, or another program's own format
     Import(Import),
     /// Print every ban in force, in a form that imports again
     Export {

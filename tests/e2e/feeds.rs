@@ -123,18 +123,28 @@ fn a_feed_is_refused_if_it_makes_an_exception_or_suddenly_answers_null() {
     let answer = Arc::new(Mutex::new("192.0.2.1\n"));
     let current = answer.clone();
     let source = Upstream::new(move |call| call.answer(200, &current.lock().unwrap()));
-    let site = Site::new(&format!(
-        "[[blacklist.feeds]]\nname = 'pf'\nurl = 'http://{}/'\nevery = '100ms'",
-        source.address
-    ));
+    let feed = |path: &str| {
+        format!(
+            "[[blacklist.feeds]]\nname = 'pf'\nurl = 'http://{}/{path}'\nevery = '100ms'",
+            source.address
+        )
+    };
+    let site = Site::new(&feed(""));
     eventually("it is in force", || site.statuses(["192.0.2.1"]) == [403]);
-    for (list, cause) in
-        [("198.51.100.0/24\n!198.51.100.9\n", "line 2: it excepts"), ("null", "no entries")]
-    {
+    for (list, cause) in [
+        ("198.51.100.0/24\n!198.51.100.9\n", "line 2: it excepts"),
+        ("Whitelist\n198.51.100.9\n", "line 1: this title"),
+        ("192.0.2.1\nWhitelist:\n198.51.100.9\n", "line 2: this title"),
+        ("null", "no entries"),
+    ] {
         *answer.lock().unwrap() = list;
         site.control.await_status(cause);
         assert_eq!(site.statuses(["192.0.2.1", "198.51.100.9"]), [403, 200]);
     }
+    site.reconfigure(&feed("moved"));
+    eventually("it is asked", || source.seen().iter().any(|request| request.target() == "/moved"));
+    site.control.await_status("no entries");
+    throughout(0.5, "it stays", || site.statuses(["192.0.2.1"]) == [403]);
 }
 
 #[test]

@@ -84,6 +84,8 @@ fn an_import_reports_its_format_and_asks_where_it_would_have_to_guess() {
     import(&site, sizes, "--replace sizes --column 1/2").expect(0, "was read as csv");
     assert_eq!(site.statuses(["203.0.113.0", "203.0.113.9"]), [403, 403]);
 
+    import(&site, "ip,ttl\n192.0.2.19,52\n", "--dry-run")
+        .expect(0, "1 ban ends when the list says");
     import(&site, "ip,expires\n192.0.2.20,forever\n192.0.2.21,2099-12-31\n", "--for 1h")
         .expect(0, "Added 2");
     let ends = |address: &str| {

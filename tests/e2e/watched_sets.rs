@@ -251,6 +251,19 @@ fn a_set_that_redis_evicts_goes_on_hold() {
 }
 
 #[test]
+fn an_eviction_from_before_the_start_holds_back_no_removal() {
+    let redis = &Redis::start();
+    redis.call("SET cached x");
+    redis.call("CONFIG SET maxmemory-policy allkeys-lru maxmemory 1");
+    eventually("it is evicted", || !redis.query::<bool>("EXISTS cached"));
+    redis.call("CONFIG SET maxmemory-policy noeviction maxmemory 0");
+    redis.call("SADD deny:ips 192.0.2.1 192.0.2.2");
+    let site = watching(redis, UNTAGGED_SET);
+    redis.call("SREM deny:ips 192.0.2.2");
+    eventually("it is lifted", || site.statuses(["192.0.2.1", "192.0.2.2"]) == [403, 200]);
+}
+
+#[test]
 fn a_set_that_vanishes_goes_on_hold_where_redis_does_not_say_whether_it_evicts() {
     let redis = Redis::with("user default on nopass ~* &* +@all -info");
     redis.call("SADD deny:ips 192.0.2.1");

@@ -1,5 +1,7 @@
 //! What the name of a column, or of a JSON key, says that it holds.
 
+use crate::words::names_allowlist;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     Address,
@@ -36,7 +38,8 @@ impl Role {
             | "remarks" | "scenario" | "原因" | "备注" => Self::Reason,
             "expiresat" | "expireat" | "expires" | "expire" | "expiry" | "expiration"
             | "expirationdate" | "expirydate" | "expireson" | "until" | "validuntil"
-            | "banneduntil" | "blockeduntil" | "duration" => Self::Expiry,
+            | "banneduntil" | "blockeduntil" | "duration" | "banduration" | "expirationtime"
+            | "expirytime" | "expiretime" | "validto" => Self::Expiry,
             "ttl" | "timeout" | "bantime" | "expiresin" | "seconds" => Self::Seconds,
             "status" | "state" | "action" | "mode" | "verdict" | "policy" | "decision"
             | "remediation" | "access" | "aktion" | "statut" | "estado" | "状态" | "操作"
@@ -54,7 +57,7 @@ impl Role {
             | "blacklisted" | "listed" => Some(Self::Switch(true)),
             "disabled" | "inactive" | "deleted" | "removed" | "expired" | "simulated"
             | "dryrun" | "allow" | "allowed" | "allowlisted" | "whitelist" | "whitelisted"
-            | "trusted" | "exempt" => Some(Self::Switch(false)),
+            | "trusted" | "exempt" | "falsepositive" => Some(Self::Switch(false)),
             _ => None,
         }
     }
@@ -70,6 +73,34 @@ impl Role {
 
     pub fn holds_address(self) -> bool {
         matches!(self, Self::Address | Self::AddressOrMask | Self::First)
+    }
+}
+
+/// What a name suggests where it gives no role, or where a cell does not fit its role.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Hint {
+    Expiry,
+    Exemption,
+    #[default]
+    Nothing,
+}
+
+impl Hint {
+    pub fn of(name: &str) -> Self {
+        const EXPIRY: [&str; 4] = ["expir", "duration", "until", "deadline"];
+        const EXEMPTION: [&str; 8] =
+            ["unban", "unblock", "delist", "lifted", "removed", "exempt", "exclude", "ignore"];
+        let has_any = |words: &[&str]| words.iter().any(|word| name.contains(word));
+        let is_end = matches!(name, "end" | "ends" | "endat" | "endsat" | "enddate" | "endtime");
+        let is_unit = matches!(name.trim_prefix("ban"), "days" | "hours" | "minutes");
+        let is_switch = Role::of_switch(name) == Some(Role::Switch(false));
+        if is_switch || has_any(&EXEMPTION) || (names_allowlist(name) && !name.contains("score")) {
+            Self::Exemption
+        } else if is_end || is_unit || has_any(&EXPIRY) {
+            Self::Expiry
+        } else {
+            Self::Nothing
+        }
     }
 }
 

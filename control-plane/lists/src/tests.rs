@@ -73,7 +73,20 @@ fn as_saved(text: &str) -> [Vec<u8>; 4] {
 }
 
 /// Lists with text beside their addresses that changes a size or a meaning.
-const QUALIFIED: [(Format, &str); 20] = [
+const QUALIFIED: [(Format, &str); 24] = [
+    (
+        Format::Csv,
+        "ip,type,false_positive\n198.51.100.9,black,0\n192.0.2.1,white,0\n192.0.2.2,black,1\n203.0.113.0/24,black,\n2001:db8:5::/48,black,0\n",
+    ),
+    (
+        Format::Csv,
+        "Start\tEnd\tSize\n198.51.100.9\t198.51.100.9\t32\n203.0.113.0\t203.0.113.255\t24\n2001:db8:5::/48\t\t\n",
+    ),
+    (Format::Plain, "198.51.100.9,botnet\n203.0.113.0/24,botnet\n2001:db8:5::/48,scanner\n"),
+    (
+        Format::Plain,
+        "198.51.100.9 404 scanner\n203.0.113.0/24 512 scanner\n2001:db8:5::/48 scraper\n",
+    ),
     (Format::Plain, "198.51.100.9\t/32\n203.0.113.0\t/24\n2001:db8:5:: /48\n"),
     (Format::Plain, "198.51.100.9 255.255.255.255\n203.0.113.0,255.255.255.0,x\n2001:db8:5::/48\n"),
     (Format::Plain, "! a comment\n198.51.100.9\n! 192.0.2.1\n203.0.113.0/24\n2001:db8:5::/48\n"),
@@ -192,6 +205,17 @@ fn text_that_could_change_them_is_asked_about_and_the_flag_settles_it() {
         ("198.51.100.9,24h\n", 1, "2"),
         ("ip,ends\n198.51.100.9,2099-01-01\n", 2, "ends"),
         (r#"{"expires": "1h", "ips": ["198.51.100.9"]}"#, 1, "expires"),
+        ("start,count\n198.51.100.0,64\n192.0.2.16,16\n", 2, "count"),
+        ("ip,end\n198.51.100.10,200\n", 2, "end"),
+        ("ip,whitelisted\n198.51.100.9,\n192.0.2.1,x\n", 3, "whitelisted"),
+        ("ip,Unbanned on\n198.51.100.9,\n192.0.2.1,2026-11-15\n", 3, "unbannedon"),
+        ("ip,days\n198.51.100.9,7\n", 2, "days"),
+        ("ip,for\n198.51.100.9,7d\n", 2, "for"),
+        ("ip,End date\n198.51.100.9,31/03/2027\n", 2, "enddate"),
+        (r#"[{"ip": "198.51.100.9", "expires_ts": 1700000000}]"#, 1, "expirests"),
+        (&format!("198.51.100.9 {}\n", now_ms() / 1000 + 600), 1, "2"),
+        (r#"[{"ip": "192.0.2.1", "rule": {"action": "allow"}}]"#, 1, "rule"),
+        (r#"[{"ip": "192.0.2.1", "tags": ["whitelist"]}]"#, 1, "tags"),
         ("geo $country {\n 198.51.100.9 AQ;\n}\n", 2, "value"),
     ] {
         let asked = complaint(text, &Options::default()).unwrap_or_default();
@@ -289,6 +313,7 @@ fn what_only_looks_like_a_ban_is_not_one_and_nothing_is_dropped_silently() {
             0,
         ),
         ("id,ip,reason\n1,,x\n2,198.51.100.9,y\n#3,192.0.2.1,z\n", "198.51.100.9", 2),
+        ("allowed_ip,owner\n192.0.2.1,office\n", "", 1),
         ("{\"range\": 30, \"data\": [\"198.51.100.9\"]}", "198.51.100.9", 0),
         ("{\"action\": \"allow\", \"ips\": [\"192.0.2.1\"]}", "", 1),
         (

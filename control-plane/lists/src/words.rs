@@ -19,17 +19,29 @@ pub fn meaning(text: &str) -> Option<Meaning> {
     }
     Some(match simplified(text).as_str() {
         "ban" | "banned" | "block" | "blocked" | "deny" | "denied" | "drop" | "reject"
-        | "rejected" | "blacklist" | "blacklisted" | "blocklist" | "denylist" | "listed"
-        | "active" | "enabled" | "online" | "offline" | "malicious" | "黑名单" | "封禁"
-        | "禁止" | "拒绝" => Meaning::Ban,
+        | "rejected" | "black" | "blacklist" | "blacklisted" | "blocklist" | "denylist"
+        | "listed" | "active" | "enabled" | "online" | "offline" | "malicious" | "黑名单"
+        | "封禁" | "禁止" | "拒绝" => Meaning::Ban,
         "unban" | "unbanned" | "unblock" | "unblocked" | "delisted" | "lifted" | "removed"
         | "deleted" | "revoked" | "expired" | "inactive" | "disabled" | "simulated" | "captcha"
         | "challenge" | "throttle" | "解封" => Meaning::Inactive,
         "allow" | "allowed" | "allowlist" | "allowlisted" | "accept" | "accepted" | "permit"
-        | "permitted" | "pass" | "bypass" | "whitelist" | "whitelisted" | "trusted" | "exempt"
-        | "except" | "ok" | "falsepositive" | "白名单" | "允许" | "放行" => Meaning::Allow,
+        | "permitted" | "pass" | "bypass" | "white" | "whitelist" | "whitelisted" | "trusted"
+        | "exempt" | "except" | "ok" | "falsepositive" | "白名单" | "允许" | "放行" => {
+            Meaning::Allow
+        }
         _ => return None,
     })
+}
+
+/// Words with which lists say what an address has done, and so never whether it is banned.
+pub fn names_threat(text: &str) -> bool {
+    const THREATS: [&str; 16] = [
+        "abuse", "attack", "bot", "brute", "c2", "ddos", "exploit", "mail", "malware", "phish",
+        "scan", "scrap", "smtp", "spam", "ssh", "web",
+    ];
+    let text = simplified(text);
+    THREATS.iter().any(|threat| text.starts_with(threat))
 }
 
 pub fn truth(text: &str) -> Option<bool> {

@@ -82,8 +82,9 @@ async fn refresh(plane: &Plane, feed: &FeedConfig, watch: &mut Watch) -> Result<
         ignore: feed.ignore.clone(),
     };
     let settings = xxh3_64(format!("{:?}", (&feed.url, feed.format, &options)).as_bytes());
-    let stored = FeedNote::stored(&plane.engine.view().notes, &feed.name)
-        .filter(|note| note.settings == settings);
+    let stored = FeedNote::stored(&plane.engine.view().notes, &feed.name);
+    let was_crowdsec = stored.as_ref().map(|note| note.format == Some(Format::Crowdsec));
+    let stored = stored.filter(|note| note.settings == settings);
     let mut note = FeedNote { settings, ..FeedNote::default() };
     let (bytes, is_whole) = match feed.path() {
         Some(path) => watch.read(path).await?,
@@ -103,10 +104,12 @@ async fn refresh(plane: &Plane, feed: &FeedConfig, watch: &mut Watch) -> Result<
 
     let (format, reading) = block_in_place(|| lists::read(&bytes, feed.format, &options))?;
     // CrowdSec's decisions come and go, so there an empty list is no sign of a fault.
-    let last_format = stored.as_ref().and_then(|stored| stored.format);
+
     let is_crowdsec = match format {
-        Format::Crowdsec => reading.entries > 0 || last_format.is_none_or(|last| last == format),
-        Format::Json => last_format == Some(Format::Crowdsec) && bytes.trim_ascii() == b"[]",
+        Format::Crowdsec => {
+            reading.entries > 0 || feed.format.is_some() || was_crowdsec != Some(false)
+        }
+        Format::Json => was_crowdsec == Some(true) && bytes.trim_ascii() == b"[]",
         _ => false,
     };
     drop(bytes);

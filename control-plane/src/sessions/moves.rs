@@ -166,7 +166,7 @@ impl Keeper {
 
     /// Takes what an answer did to a session's id. It never writes an entry: only the app knows whose the new id is.
     ///
-    /// Returns whether the new id came too late, because the old one had been replaced and the new one is no login.
+    /// Returns whether the new id came too late, because the old one had been ended or replaced and the new one is no login.
     pub(super) async fn settle(
         &self,
         occasion: Occasion,
@@ -189,13 +189,15 @@ impl Keeper {
                 }
             }
             (Occasion::Login, Some(_)) => drop(self.kill(old, was_live).await?),
-            (Occasion::Other, Some(new)) => {
-                if matches!(self.table.get(hash), Some(Session::Moved | Session::Dead)) {
-                    return Ok(current.is_none());
-                } else if was_live {
-                    self.successors.lock().put(hash, new.to_owned());
+            (Occasion::Other, Some(new)) => match self.table.get(hash) {
+                Some(Session::Dead) if was_live => {
+                    self.kill(new, true).await?;
+                    return Ok(true);
                 }
-            }
+                Some(Session::Moved | Session::Dead) => return Ok(current.is_none()),
+                _ if was_live => drop(self.successors.lock().put(hash, new.to_owned())),
+                _ => {}
+            },
             (_, None) => {}
         }
         Ok(false)

@@ -1,6 +1,9 @@
 //! The journal in a local redb file. A write returns once it is on disk.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 use redb::{Database, ReadableTable, TableDefinition};
@@ -24,6 +27,14 @@ fn open_database(path: &Path) -> Result<Database> {
     Ok(Database::builder().set_cache_size(2 << 20).create(path)?)
 }
 
+/// A process that dies while redb sets up a file leaves one that cannot be opened, so it gets its name last.
+fn create_database(path: &Path) -> Result<()> {
+    let unfinished = path.with_extension("new");
+    File::create(&unfinished)?;
+    drop(open_database(&unfinished)?);
+    Ok(fs::rename(unfinished, path)?)
+}
+
 impl Embedded {
     pub fn open(folder: &Path) -> Result<(Self, Ledger)> {
         let path = folder.join("store.redb");
@@ -33,6 +44,9 @@ impl Embedded {
     }
 
     fn read(path: PathBuf) -> Result<(Self, Ledger)> {
+        if !path.try_exists()? {
+            create_database(&path)?;
+        }
         let database = open_database(&path)?;
         let (mut ledger, mut growth, mut reader) =
             (Ledger::default(), Growth::default(), codec::Reader::default());

@@ -4,7 +4,8 @@ use std::{collections::BTreeSet, fs, process::Command};
 
 use serde_json::{Value, json};
 use sidegate_harness::{
-    fleet::Outcome,
+    certificates::Authority,
+    fleet::{Node, Outcome},
     http,
     process::{Process, free_address},
     wait::eventually,
@@ -52,12 +53,18 @@ fn prometheus_has_data_for_every_rule_and_panel() {
     // The second automatic ban finds no room, which gives the control plane a bound to report.
     let banning = limit("rate = \"1/h\"\nban = { after = 1, within = \"1m\", for = \"1h\" }");
     let site = Site::new(&format!("{banning}[blacklist]\nmax_auto_bans = 1"));
+    // Only a node with a certificate has its expiry to report.
+    let identity = Authority::default();
+    let pair = identity.issue("shop.example");
+    let tls = ["--tls-cert", &pair.cert, "--tls-key", &pair.key];
+    let secure_sidecar = Node::sidecar_with(&site.control.url(), &tls).ready();
+    let secure_control = Node::control("", free_address(), &tls);
     let (address, file) = (free_address(), site.control.path("prometheus.json"));
     let job = |name, ops| json!({ "job_name": name, "static_configs": [{ "targets": [ops] }] });
     let config = json!({
         "global": { "scrape_interval": "250ms", "evaluation_interval": "250ms" },
         "rule_files": [repository(RULES)],
-        "scrape_configs": [job("control", site.control.ops), job("shop", site.sidecar.ops)],
+        "scrape_configs": [job("control", site.control.ops), job("shop", site.sidecar.ops), job("secure-control", secure_control.ops), job("secure-shop", secure_sidecar.ops)],
     });
     fs::write(&file, config.to_string()).unwrap();
     let mut command = Command::new("prometheus");

@@ -183,3 +183,29 @@ fn a_logout_holds_against_a_parallel_new_id_and_another_route_cannot_displace_a_
     gate.wait();
     assert_eq!([leaving.send("").status(), status(&site, "/", "JSESSIONID=second")], [200, 401]);
 }
+
+#[test]
+fn a_new_id_that_arrives_after_the_logout_is_no_login() {
+    let (redis, gate) = (Redis::start(), std::sync::Arc::new(std::sync::Barrier::new(2)));
+    redis.call("HSET session:first user alice");
+    let held = gate.clone();
+    let app = Upstream::new(move |call| match call.request.target() {
+        "/rotate" => {
+            held.wait();
+            call.write(
+                "HTTP/1.1 200 OK\r\nSet-Cookie: JSESSIONID=second\r\nContent-Length: 0\r\n\r\n",
+            )
+        }
+        _ => call.answer(200, ""),
+    });
+    let sessions = "[services.shop.sessions]\nkey = 'session:{id}'\nuser_field = 'user'\nlogout_paths = ['/logout']";
+    let site = Site::before(app, &format!("{sessions}\n{}", redis_at(&redis.url())));
+    let mut renewing = site.sidecar.connect();
+    renewing.write(request("GET", "/rotate", &["Cookie: JSESSIONID=first"], ""));
+    eventually("the page is under way", || !site.app.seen().is_empty());
+    assert_eq!(status(&site, "/logout", "JSESSIONID=first"), 200);
+    redis.call("HSET session:second user alice");
+    gate.wait();
+    assert_eq!(renewing.send("").header("set-cookie"), None);
+    assert_eq!(status(&site, "/", "JSESSIONID=second"), 401);
+}

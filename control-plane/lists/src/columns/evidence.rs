@@ -2,7 +2,7 @@
 //!
 //! It only ever leads to a question. What it finds doubtful is never taken for one thing or the other.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, ops::Range};
 
 use sidegate_shared::{
     target::Target,
@@ -11,9 +11,12 @@ use sidegate_shared::{
 
 use crate::{
     label::midnight,
+    roles::Hint,
     text::simplified,
-    words::{Meaning, meaning, truth},
+    words::{Meaning, meaning, names_threat, truth},
 };
+
+const TEN_YEARS: f64 = 3650.0 * 86400.0;
 
 pub enum Doubt {
     Size(String),
@@ -52,14 +55,21 @@ fn keep_first(example: &mut Example, line: usize, cell: &str) {
 /// What the cells of one column have been.
 #[derive(Default)]
 pub struct Evidence {
+    hint: Hint,
+    /// Unix times, in seconds, that could be the end of a ban.
+    future: Range<f64>,
     is_nameless: bool,
     /// Its name, if any, is in a script that we have few words of.
     is_foreign: bool,
+    all_numbers: usize,
+    /// Those beside a single address.
     numbers: usize,
     /// Numbers that fit their address as a prefix length, and as that or a count.
     fitting_lengths: usize,
     fitting_sizes: usize,
     network: Example,
+    future_numbers: usize,
+    future_number: Example,
     addresses: usize,
     higher_addresses: usize,
     higher: Example,
@@ -72,7 +82,14 @@ pub struct Evidence {
 
 impl Evidence {
     pub fn new(name: &str) -> Self {
-        Self { is_nameless: name.is_empty(), is_foreign: !name.is_ascii(), ..Self::default() }
+        let now = (now_ms() / 1000) as f64;
+        Self {
+            hint: Hint::of(name),
+            future: now..now + TEN_YEARS,
+            is_nameless: name.is_empty(),
+            is_foreign: !name.is_ascii(),
+            ..Self::default()
+        }
     }
 
     /// What a cell means for its own row. `is_verdict` says that the column's name promises a known word.
@@ -83,6 +100,13 @@ impl Evidence {
         cell: &str,
         is_verdict: bool,
     ) -> Result<Meaning, Doubt> {
+        match self.hint {
+            Hint::Expiry => return Err(Doubt::Expiry(cell.to_owned())),
+            Hint::Exemption if truth(cell) != Some(false) => {
+                return Err(Doubt::Meaning(cell.to_owned()));
+            }
+            _ => {}
+        }
         if let Ok(number) = cell.parse::<f64>() {
             if is_verdict && truth(cell).is_some() {
                 return Err(Doubt::Meaning(cell.to_owned()));
@@ -94,7 +118,7 @@ impl Evidence {
             return Ok(meaning);
         } else if is_verdict {
             return Err(Doubt::Meaning(cell.to_owned()));
-        } else if is_future(cell) {
+        } else if is_future(cell) || (!self.is_nameless && is_duration(cell)) {
             return Err(Doubt::Expiry(cell.to_owned()));
         } else if self.is_nameless {
             weigh_prose(cell)?;
@@ -112,6 +136,11 @@ impl Evidence {
     }
 
     fn weigh_number(&mut self, line: usize, target: Target, cell: &str, number: f64) {
+        self.all_numbers += 1;
+        if self.future.contains(&number) || self.future.contains(&(number / 1000.0)) {
+            self.future_numbers += 1;
+            keep_first(&mut self.future_number, line, cell);
+        }
         let (bits, zeros) = match target {
             Target::V4(first, last) if first == last => (32, first.trailing_zeros()),
             Target::V6(first, last) if first == last => (128, first.trailing_zeros()),
@@ -124,7 +153,7 @@ impl Evidence {
         self.numbers += 1;
         self.fitting_lengths += usize::from(is_length || is_block);
         self.fitting_sizes += usize::from(is_length || is_block || is_count);
-        if (is_length && number < bits) || is_block {
+        if (is_length && number < bits) || is_block || (is_count && number >= 8) {
             keep_first(&mut self.network, line, cell);
         }
     }
@@ -139,9 +168,15 @@ impl Evidence {
         }
     }
 
-    /// What is doubtful about the column as a whole, and a line that shows it.
-    pub fn doubt(&self) -> Option<(usize, Doubt)> {
+    /// What is doubtful about the column as a whole, and a line that shows it. `has_sizes` says that other columns give those.
+    pub fn doubt(&self, has_sizes: bool) -> Option<(usize, Doubt)> {
+        if let Some((line, cell)) = self.future_number.clone()
+            && self.future_numbers == self.all_numbers
+        {
+            return Some((line, Doubt::Expiry(cell)));
+        }
         if let Some((line, cell)) = self.network.clone()
+            && !has_sizes
             && (self.fitting_lengths * 2 >= self.numbers || self.fitting_sizes == self.numbers)
         {
             return Some((line, Doubt::Size(cell)));
@@ -156,7 +191,10 @@ impl Evidence {
             // A column that sorts the rows into two kinds may be a verdict in words that we do not know.
             [first, second] => {
                 let is_yes_or_no = truth(&first.1).zip(truth(&second.1)).is_some();
-                let sorts = (self.is_nameless || self.is_foreign) && self.unknown_words > 2;
+                let is_comment = |text: &str| names_threat(text) || text.split(' ').count() > 2;
+                let sorts = (self.is_nameless || self.is_foreign)
+                    && self.unknown_words > 2
+                    && !(is_comment(&first.1) && is_comment(&second.1));
                 (is_yes_or_no || sorts).then_some(second)?
             }
             _ => return None,
@@ -176,6 +214,12 @@ fn is_future(cell: &str) -> bool {
     start.is_some_and(|start| start.as_millisecond() > now_ms() as i64 + 14 * 3_600_000)
 }
 
+fn is_duration(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_digit())
+        && text.ends_with(char::is_alphabetic)
+        && parse_duration(text).is_ok()
+}
+
 /// Looks at the ends of unmarked text, which is where a second column would be.
 fn weigh_prose(cell: &str) -> Result<(), Doubt> {
     let mut words = cell.split_whitespace();
@@ -186,7 +230,7 @@ fn weigh_prose(cell: &str) -> Result<(), Doubt> {
         } else if word.strip_prefix('/').is_some_and(is_length) {
             return Err(Doubt::Size(word.to_owned()));
         } else if word.starts_with(|c: char| c.is_ascii_digit()) {
-            if word.ends_with(char::is_alphabetic) && parse_duration(word).is_ok() {
+            if is_duration(word) {
                 return Err(Doubt::Expiry(word.to_owned()));
             }
         } else if meaning(word) > Some(Meaning::Ban) || is_negation(word) {

@@ -10,7 +10,7 @@ use crate::{
     reading::{NotAList, Options, Reading},
     roles::{Role, is_mask},
     text::simplified,
-    words::{Meaning, meaning, truth},
+    words::{Meaning, meaning, names_allowlist, truth},
 };
 
 pub const MAX_COLUMNS: usize = 1000;
@@ -20,11 +20,13 @@ struct Column {
     title: String,
     role: Role,
     evidence: Evidence,
+    meaning: Meaning,
 }
 
 pub struct Columns {
     columns: Vec<Column>,
     ignored: Vec<String>,
+    has_ranges: bool,
     /// The column that holds the address.
     pub address: usize,
 }
@@ -44,7 +46,7 @@ struct Entry<'a> {
 impl Columns {
     pub fn new(options: &Options) -> Self {
         let ignored = options.ignore.iter().map(|name| simplified(name)).collect();
-        Self { columns: Vec::new(), ignored, address: 0 }
+        Self { columns: Vec::new(), ignored, has_ranges: false, address: 0 }
     }
 
     pub fn count(&self) -> usize {
@@ -60,6 +62,7 @@ impl Columns {
         self.columns.push(Column {
             role: if is_ignored { Role::Ignored } else { Role::of(&simple) },
             evidence: Evidence::new(&simple),
+            meaning: if names_allowlist(&simple) { Meaning::Allow } else { Meaning::Ban },
             title: if simple.is_empty() { number } else { simple },
         });
         index
@@ -67,6 +70,11 @@ impl Columns {
 
     pub fn role(&self, column: usize) -> Role {
         self.columns[column].role
+    }
+
+    /// What the name of a column says of the addresses in it.
+    pub fn meaning(&self, column: usize) -> Meaning {
+        self.columns[column].meaning
     }
 
     pub fn set_role(&mut self, column: usize, role: Role) {
@@ -95,6 +103,8 @@ impl Columns {
                 }
             }
         }
+
+        self.has_ranges |= !entry.last.is_empty();
         let target = entry.target(address, written.map_err(|error| error.to_string()));
         let is_elsewhere = |scope: &&str| entry.scope.eq_ignore_ascii_case(scope);
         match entry.meaning {
@@ -132,7 +142,7 @@ impl Columns {
     /// Refuses the list if some column, taken as a whole, could change what is banned.
     pub fn finish(self) -> Result<(), NotAList> {
         let doubts = self.columns.iter().enumerate().filter_map(|(index, column)| {
-            let (line, doubt) = column.evidence.doubt()?;
+            let (line, doubt) = column.evidence.doubt(self.has_ranges)?;
             Some((line, self.ask(&doubt, index)))
         });
         doubts.min().map_or(Ok(()), |(line, doubt)| Err(format!("line {line}: {doubt}").into()))

@@ -6,7 +6,7 @@ use std::{
 };
 
 use itertools::Itertools;
-use serde_json::value::RawValue;
+use serde_json::{Value, value::RawValue};
 use sidegate_shared::target::Target;
 
 use crate::{
@@ -210,6 +210,10 @@ impl Walker<'_> {
             addresses.retain(|(_, text)| text.parse::<Target>().is_ok() && !is_mask(text));
         }
         if let [(column, address)] = addresses[..] {
+            if let Some(field) = fields.iter().find(|field| self.hides_something(field)) {
+                self.reading.unreadable.note(line, format_args!("what is nested under {0:?} could change this ban: write it beside the address, or give --ignore {0}", field.key));
+                return Ok(());
+            }
             let is_rival = |field: &Field<'_>, text: &str| {
                 self.columns.role(field.column).holds_address() && !is_mask(text)
             };
@@ -219,6 +223,7 @@ impl Walker<'_> {
             });
             let cells = cells.collect_vec();
             self.columns.address = column;
+            let outer = outer.max(self.columns.meaning(column));
             self.columns.read_row(line, address, cells.into_iter(), outer, self.reading);
             return Ok(());
         }
@@ -236,6 +241,13 @@ impl Walker<'_> {
             );
         }
         Ok(())
+    }
+
+    fn hides_something(&self, field: &Field<'_>) -> bool {
+        field.value.get().starts_with(['[', '{'])
+            && !matches!(self.columns.role(field.column), Role::Ignored | Role::Reason)
+            && serde_json::from_str(field.value.get())
+                .is_ok_and(|value| qualifies(&field.key, &value))
     }
 
     /// Walks the lists in an object that is no entry, and says whether it had any.
@@ -291,6 +303,25 @@ impl Field<'_> {
     fn is_error(&self) -> bool {
         matches!(self.key.as_str(), "error" | "errors")
             && !matches!(self.value.get(), "null" | "false" | "0" | "[]" | "\"\"")
+    }
+}
+
+/// Whether a value under a key, at any depth, speaks of a size, an end or an exemption.
+fn qualifies(key: &str, value: &Value) -> bool {
+    let text = match value {
+        Value::Null => return false,
+        Value::Array(items) => return items.iter().any(|item| qualifies(key, item)),
+        Value::Object(fields) => {
+            return fields.iter().any(|(key, value)| qualifies(&simplified(key), value));
+        }
+        Value::String(text) => Cow::from(text),
+        scalar => scalar.to_string().into(),
+    };
+    match Role::of(key) {
+        Role::Ignored | Role::Reason => false,
+        Role::Expiry | Role::Seconds | Role::Mask => true,
+        Role::Switch(ban) => truth(&text) != Some(ban),
+        _ => meaning(&text) > Some(Meaning::Ban),
     }
 }
 

@@ -25,6 +25,8 @@ pub fn read(text: &str, options: &Options, reading: &mut Reading) -> Result<(), 
         } else if is_comment(line) || line.starts_with(';') {
         } else if reading.entries == 0 && titles.len() < MAX_TITLE_LINES && is_title(line) {
             titles.push((number, line));
+        } else if line.starts_with(char::is_alphabetic) && is_title(line) && says_allowed(line) {
+            skip_titles(&[(number, line)], reading);
         } else {
             read_line(number, uncommented(line), &mut columns, reading);
         }
@@ -37,10 +39,14 @@ pub fn read(text: &str, options: &Options, reading: &mut Reading) -> Result<(), 
     columns.finish()
 }
 
+fn says_allowed(title: &str) -> bool {
+    title.split([' ', '_', '-']).filter_map(meaning).min() == Some(Meaning::Allow)
+}
+
 pub fn skip_titles(titles: &[(usize, &str)], reading: &mut Reading) {
     for &(number, title) in titles {
-        let meanings = || title.split([' ', '_', '-']).filter_map(meaning);
-        if meanings().min() == Some(Meaning::Allow) {
+        if says_allowed(title) {
+            reading.exceptions += 1;
             reading.unreadable.note(number, "this title says that what follows is allowed: see `sidegate allow add`, or give --skip-invalid to ban it all the same");
         } else {
             reading.skipped.note(number, "it is taken for a title");

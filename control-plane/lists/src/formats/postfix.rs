@@ -23,7 +23,12 @@ fn action(words: &[&str]) -> Option<Meaning> {
 
 pub fn fits(line: &str) -> bool {
     let words: Vec<_> = line.split_whitespace().take(3).collect();
-    matches!(words[..], [pattern, ref rest @ ..] if looks_like_address(pattern) && action(rest).is_some())
+    // Other numbers are more often a count, or the status of a web page.
+    let is_unusual_code = |word: &str| {
+        word.parse::<u16>()
+            .is_ok_and(|code| !matches!(code, 421 | 450..=454 | 521 | 550..=554 | 571))
+    };
+    matches!(words[..], [pattern, verb, ..] if looks_like_address(pattern) && action(&words[1..]).is_some() && !is_unusual_code(verb))
 }
 
 pub fn read(lines: Lines<'_>, reading: &mut Reading) -> Result<(), NotAList> {

@@ -26,6 +26,7 @@ use crate::{
     engine::Turn,
     ledger::{List, Record, Source, Topic},
     redis::{
+        eviction,
         link::Link,
         pushes::{Bell, Mode, Pushes},
     },
@@ -51,8 +52,8 @@ pub struct Watcher {
     /// The note as this watcher last saw it stored.
     stored: Option<SetNote>,
     last_scan: Instant,
-    /// Redis's count of evicted keys when it was last asked.
-    evictions: u64,
+    /// Redis's count of evicted keys when it was last asked. `None` until the first scan.
+    evictions: Option<u64>,
 }
 
 impl Watcher {
@@ -72,7 +73,7 @@ impl Watcher {
             removals: Removals::new(set.tag_key.is_some(), note.tag),
             findings: Arc::default(),
             last_scan: origin,
-            evictions: 0,
+            evictions: None,
             last_now: AtomicU64::new(0),
             stored,
             plane,
@@ -164,6 +165,10 @@ impl Watcher {
     async fn scan(&mut self) -> Result<()> {
         self.bell.doubtful.store(false, Relaxed);
         let first_read = self.stored.is_none();
+        let earlier_evictions = match self.evictions {
+            None => eviction::ask(&self.link).await.map(|eviction| eviction.count),
+            Some(_) => None,
+        };
         let mut scan = Scan::start(self.link.clone(), self.set.key.clone(), self.now());
         let (mut known, mut probed, mut recorded) = (self.known(), Instant::now(), None::<Instant>);
         loop {
@@ -204,6 +209,8 @@ impl Watcher {
         if self.removals.missing.len() > missing_before {
             self.check_eviction(&known).await;
         }
+        // Evictions from before this watcher began have been ruled out or held against the set by now.
+        self.evictions.get_or_insert(earlier_evictions.unwrap_or(0));
         Ok(())
     }
 

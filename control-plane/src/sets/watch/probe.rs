@@ -78,7 +78,7 @@ impl Watcher {
         if self.note.hold.is_none()
             && missing * 2 >= known.live_count(0)
             && let Some(eviction) = eviction::ask(&self.link).await
-            && std::mem::replace(&mut self.evictions, eviction.count) != eviction.count
+            && self.evictions.replace(eviction.count) != Some(eviction.count)
             && eviction.count > 0
         {
             self.hold("Redis has evicted keys");

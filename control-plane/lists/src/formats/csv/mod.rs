@@ -11,7 +11,6 @@ use crate::{
     reading::{NotAList, Options, Reading},
     roles::Role,
     text::is_comment,
-    words::Meaning,
 };
 
 /// Spreadsheets run a cell that starts like a formula, so an export puts a quote before it, and an import takes that away.
@@ -68,7 +67,7 @@ pub fn read(text: &str, options: &Options, reading: &mut Reading) -> Result<(), 
             }
             let cells =
                 row.iter().map(unguarded).enumerate().filter(|&(index, _)| index != address);
-            columns.read_row(number, target, cells, Meaning::Ban, reading);
+            columns.read_row(number, target, cells, columns.meaning(address), reading);
         }
         reading.check_size()?;
     }
