@@ -278,6 +278,18 @@ impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (first, last) = (self.first(), self.last());
         match self.prefix_length() {
+            // Lists are mostly these, and the standard library's way is slower.
+            _ if let IpAddr::V4(address) = first
+                && first == last =>
+            {
+                let mut digits = core::fmt::NumBuffer::new();
+                let [a, rest @ ..] = address.octets();
+                f.write_str(a.format_into(&mut digits))?;
+                rest.iter().try_for_each(|octet| {
+                    f.write_str(".")?;
+                    f.write_str(octet.format_into(&mut digits))
+                })
+            }
             _ if first == last => write!(f, "{first}"),
             Some(length) => write!(f, "{first}/{length}"),
             None => write!(f, "{first}-{last}"),

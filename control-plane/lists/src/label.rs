@@ -1,5 +1,7 @@
 //! What a list says about its entries, apart from their targets.
 
+use std::cmp::Ordering;
+
 use jiff::Timestamp;
 use sidegate_shared::time::{Expiry, parse_duration};
 
@@ -7,7 +9,7 @@ pub const MAX_REASON_BYTES: usize = 1000;
 /// As a number of seconds since 1970 it is in 2001, and as milliseconds so is a thousand times it.
 const BILLION: u64 = 1_000_000_000;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, Eq)]
 pub struct Label {
     pub reason: String,
     pub expires: Option<Expiry>,
@@ -24,6 +26,29 @@ impl Label {
             return Err(format!("the reason is longer than {MAX_REASON_BYTES} bytes"));
         }
         Ok(Self { reason: reason.to_owned(), expires: expiry(expires.trim())? })
+    }
+
+    /// An empty string points at no memory, which makes glibc's `memcmp` very slow on some processors.
+    fn key(&self) -> (Option<&str>, Option<Expiry>) {
+        ((!self.reason.is_empty()).then_some(&self.reason), self.expires)
+    }
+}
+
+impl Ord for Label {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.key().cmp(&other.key())
+    }
+}
+
+impl PartialOrd for Label {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Label {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
     }
 }
 

@@ -51,5 +51,12 @@ pub fn is_title(line: &str) -> bool {
 
 /// A name or a word, without case, spaces or punctuation.
 pub fn simplified(name: &str) -> String {
-    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+    let mut simple = String::with_capacity(name.len());
+    for c in name.chars().filter(|c| c.is_alphanumeric()) {
+        match c.is_ascii() {
+            true => simple.push(c.to_ascii_lowercase()),
+            false => simple.extend(c.to_lowercase()),
+        }
+    }
+    simple
 }

@@ -14,7 +14,7 @@ pub enum Meaning {
 }
 
 pub fn meaning(text: &str) -> Option<Meaning> {
-    if text.len() > 24 {
+    if text.len() > 24 || text.starts_with(|c: char| c.is_ascii_digit()) {
         return None;
     }
     Some(match simplified(text).as_str() {

@@ -6,7 +6,7 @@ use std::{net::IpAddr, ops::Range};
 
 use sidegate_shared::{
     target::Target,
-    time::{now_ms, parse_duration},
+    time::{now_ms, parse_duration, rfc3339},
 };
 
 use crate::{
@@ -58,6 +58,8 @@ pub struct Evidence {
     hint: Hint,
     /// Unix times, in seconds, that could be the end of a ban.
     future: Range<f64>,
+    /// The latest date anywhere on Earth, so that no time zone makes a time of sighting look like the future.
+    today: String,
     is_nameless: bool,
     /// Its name, if any, is in a script that we have few words of.
     is_foreign: bool,
@@ -85,6 +87,7 @@ impl Evidence {
         let now = (now_ms() / 1000) as f64;
         Self {
             hint: Hint::of(name),
+            today: rfc3339(now_ms() + 14 * 3_600_000).chars().take(10).collect(),
             future: now..now + TEN_YEARS,
             is_nameless: name.is_empty(),
             is_foreign: !name.is_ascii(),
@@ -118,7 +121,9 @@ impl Evidence {
             return Ok(meaning);
         } else if is_verdict {
             return Err(Doubt::Meaning(cell.to_owned()));
-        } else if is_future(cell) || (!self.is_nameless && is_duration(cell)) {
+        } else if date_in(cell).is_some_and(|date| *date > *self.today && midnight(date).is_some())
+            || (!self.is_nameless && is_duration(cell))
+        {
             return Err(Doubt::Expiry(cell.to_owned()));
         } else if self.is_nameless {
             weigh_prose(cell)?;
@@ -204,19 +209,19 @@ impl Evidence {
 }
 
 fn address_in(text: &str) -> Option<Target> {
-    let may_be_one = text.len() >= 3 && text.contains(['.', ':']);
+    let may_be_one = text.len() >= 3 && date_in(text).is_none() && text.contains(['.', ':']);
     may_be_one.then(|| text.parse::<IpAddr>().map(Target::from).or_else(|_| text.parse()).ok())?
 }
 
-/// Tomorrow or later, so that no time zone makes a time of sighting look like one.
-fn is_future(cell: &str) -> bool {
-    let start = cell.get(..10).filter(|start| start.as_bytes()[4] == b'-').and_then(midnight);
-    start.is_some_and(|start| start.as_millisecond() > now_ms() as i64 + 14 * 3_600_000)
+/// What may be a date such as 2027-01-31, at the start of a text.
+fn date_in(text: &str) -> Option<&str> {
+    text.get(..10).filter(|start| matches!(start.as_bytes(), [_, _, _, _, b'-', _, _, b'-', _, _]))
 }
 
 fn is_duration(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_digit())
         && text.ends_with(char::is_alphabetic)
+        && date_in(text).is_none()
         && parse_duration(text).is_ok()
 }
 

@@ -3,9 +3,11 @@
 use std::{
     borrow::Cow,
     collections::{BTreeMap, HashMap},
+    rc::Rc,
 };
 
 use itertools::Itertools;
+use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use sidegate_shared::target::Target;
 
@@ -78,8 +80,11 @@ impl<'a> Lines<'a> {
     }
 }
 
+#[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
+
 struct Field<'a> {
-    key: String,
+    key: Rc<str>,
     column: usize,
     value: &'a RawValue,
     /// Of a string, a number or a boolean.
@@ -91,7 +96,8 @@ struct Walker<'a> {
     /// The key that `--column` names.
     chosen: Option<String>,
     columns: Columns,
-    by_key: HashMap<String, usize>,
+    /// Each key as it is written, with its simple form and its column.
+    by_key: HashMap<String, (Rc<str>, usize)>,
     reading: &'a mut Reading,
 }
 
@@ -121,22 +127,24 @@ impl Walker<'_> {
             && !self.lines.text.contains(&format!("{column:?}"))
         {
             self.chosen = Some(simplified(&column[..at]));
-            let second = self.column(&simplified(&column[at..]))?;
+            let (_, second) = self.column(&column[at..])?;
             let role = if column[at..].starts_with('-') { Role::Last } else { Role::Mask };
             self.columns.set_role(second, role);
         }
         Ok(())
     }
 
-    fn column(&mut self, key: &str) -> Result<usize, NotAList> {
-        if let Some(&column) = self.by_key.get(key) {
-            return Ok(column);
+    fn column(&mut self, key: &str) -> Result<(Rc<str>, usize), NotAList> {
+        if let Some(known) = self.by_key.get(key) {
+            return Ok(known.clone());
         }
-        if self.columns.count() == MAX_COLUMNS {
+        if self.by_key.len() == MAX_COLUMNS {
             return Err(format!("it has over {MAX_COLUMNS} different keys: write each entry as a string, or as an object with a key such as \"ip\"").into());
         }
-        let column = self.columns.add(key);
-        self.by_key.insert(key.to_owned(), column);
+        let simple = simplified(key);
+        let known = self.by_key.values().find(|(known, _)| **known == simple).cloned();
+        let column = known.unwrap_or_else(|| (simple.into(), self.columns.add(key)));
+        self.by_key.insert(key.to_owned(), column.clone());
         Ok(column)
     }
 
@@ -185,18 +193,18 @@ impl Walker<'_> {
         depth: usize,
         outer: Meaning,
     ) -> Result<(), NotAList> {
-        let fields: BTreeMap<String, &RawValue> =
+        let fields: BTreeMap<Key<'_>, &RawValue> =
             serde_json::from_str(object.get()).unwrap_or_default();
-        let fields = fields.into_iter().map(|(key, value)| {
-            let key = simplified(&key);
-            Ok(Field { column: self.column(&key)?, key, value, text: text_of(value) })
+        let fields = fields.into_iter().map(|(Key(key), value)| {
+            let (key, column) = self.column(&key)?;
+            Ok(Field { column, key, value, text: text_of(value) })
         });
         let fields: Vec<Field<'_>> = fields.collect::<Result<_, NotAList>>()?;
         if depth == 0 && fields.iter().any(Field::is_error) {
             return Err("this is an error message, not a list".into());
         }
         let holds_address = |field: &Field<'_>| match &self.chosen {
-            Some(chosen) => *chosen == field.key,
+            Some(chosen) => *chosen == *field.key,
             None => self.columns.role(field.column).holds_address(),
         };
         let mut addresses = fields
@@ -229,7 +237,7 @@ impl Walker<'_> {
         }
         let has_lists = addresses.is_empty() && self.lists(line, &fields, depth, outer)?;
         let is_metadata = |field: &Field<'_>| {
-            field.key == "type" && field.text.as_deref().is_some_and(|text| text == "metadata")
+            *field.key == *"type" && field.text.as_deref().is_some_and(|text| text == "metadata")
         };
         if !has_lists && !fields.iter().any(is_metadata) {
             let keys = fields.iter().map(|field| &field.key).take(10).join(", ");
@@ -259,7 +267,7 @@ impl Walker<'_> {
         mut outer: Meaning,
     ) -> Result<bool, NotAList> {
         let is_list = |field: &Field<'_>| {
-            LIST_KEYS.contains(&field.key.as_str()) || self.chosen.as_ref() == Some(&field.key)
+            LIST_KEYS.contains(&&*field.key) || self.chosen.as_deref() == Some(&field.key)
         };
         let nested = fields.iter().filter(|field| field.value.get().starts_with(['[', '{']));
         let (lists, others): (Vec<_>, Vec<_>) = nested.partition(|field| is_list(field));
@@ -301,7 +309,7 @@ impl Walker<'_> {
 
 impl Field<'_> {
     fn is_error(&self) -> bool {
-        matches!(self.key.as_str(), "error" | "errors")
+        matches!(&*self.key, "error" | "errors")
             && !matches!(self.value.get(), "null" | "false" | "0" | "[]" | "\"\"")
     }
 }

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use itertools::Itertools;
 use sidegate_shared::target::{Target, TargetError};
 
 use crate::{
@@ -57,12 +58,18 @@ pub fn skip_titles(titles: &[(usize, &str)], reading: &mut Reading) {
 fn uncommented(line: &str) -> &str {
     // A line that starts with the mark and is no comment is a spreadsheet's failed formula.
     let line = if line.starts_with('#') { line } else { code(line) };
-    let line = line.split(" //").next().unwrap_or_default();
+    let line = split_at_mark(line, "//").map_or(line, |(before, _)| before);
     // After a space, a semicolon starts a comment, unless what follows it reads as a cell.
-    match line.split_once(" ;") {
+    match split_at_mark(line, ";") {
         Some((before, after)) if meaning(after).is_none() && !is_mask(after) => before.trim_end(),
         _ => line,
     }
+}
+
+/// Around the first such mark that follows a space.
+fn split_at_mark<'a>(line: &'a str, mark: &str) -> Option<(&'a str, &'a str)> {
+    let mut spaces = line.bytes().positions(|byte| byte == b' ');
+    spaces.find_map(|at| Some((&line[..at], line[at + 1..].strip_prefix(mark)?)))
 }
 
 /// The target, which may have spaces in it, and what follows it.
