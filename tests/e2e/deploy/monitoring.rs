@@ -13,7 +13,7 @@ use sidegate_harness::{
 
 use super::{items, manual::section, read, repository, text};
 use crate::network::status;
-use crate::setup::{Site, curl, limit};
+use crate::setup::{Site, curl, limit, shop};
 
 const RULES: &str = "deploy/monitoring/alerts.yaml";
 const UNIT_TESTS: &str = "tests/e2e/deploy/alerts.test.yaml";
@@ -58,7 +58,7 @@ fn prometheus_has_data_for_every_rule_and_panel() {
     let pair = identity.issue("shop.example");
     let tls = ["--tls-cert", &pair.cert, "--tls-key", &pair.key];
     let secure_sidecar = Node::sidecar_with(&site.control.url(), &tls).ready();
-    let secure_control = Node::control("", free_address(), &tls);
+    let secure_control = Node::control(&shop(&[free_address()], ""), free_address(), &tls);
     let (address, file) = (free_address(), site.control.path("prometheus.json"));
     let job = |name, ops| json!({ "job_name": name, "static_configs": [{ "targets": [ops] }] });
     let config = json!({
