@@ -4,6 +4,7 @@ pub mod blacklist;
 pub mod certificates;
 pub mod pardon;
 pub mod path;
+pub mod pinning;
 pub mod plural;
 pub mod policy;
 pub mod problems;

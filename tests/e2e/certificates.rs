@@ -1,10 +1,11 @@
 //! Certificates and authorities that are renewed, expire, or overlap.
 
-use std::{fs, process::Command};
+use std::{fs, net::TcpStream, process::Command};
 
 use sidegate_harness::{
     certificates::{Authority, Pair},
     fleet::{Node, Outcome},
+    process::{Process, free_address},
     wait::eventually,
 };
 
@@ -78,5 +79,43 @@ fn an_upstreams_authority_is_picked_up_when_it_appears_and_when_it_is_replaced()
     for (authority, status) in [(&wrong, 502), (&right, 200)] {
         fs::copy(&authority.cert, &ca).unwrap();
         eventually("the new authority decides", || site.statuses(["192.0.2.1"]) == [status]);
+    }
+}
+
+#[test]
+fn an_upstreams_own_certificate_in_ca_file_needs_no_chain_but_must_be_valid() {
+    let (site, maker) = (Site::new(""), Authority::default());
+    let [own, other, expired, early] =
+        [("own", "+0"), ("other", "+0"), ("expired", "-3d"), ("early", "+1d")]
+            .map(|(name, offset)| maker.self_signed(name, offset));
+    let ancient = maker.issue_version_1("ancient");
+    for (served, trusted, refusal) in [
+        (&own, &own.cert, None),
+        (&other, &own.cert, Some("invalid peer certificate")),
+        (&expired, &expired.cert, Some("Expired")),
+        (&early, &early.cert, Some("NotValidYet")),
+        (&ancient, &maker.cert, Some("X.509 version 1")),
+    ] {
+        let address = free_address();
+        let mut server = Command::new("openssl");
+        server.args(["s_server", "-www", "-accept", &address.to_string()]);
+        server.args(["-cert", &served.cert, "-key", &served.key]);
+        let _server = Process::spawn(&mut server, &site.control.path("openssl.log"));
+        eventually("it listens", || TcpStream::connect(address).is_ok());
+        site.control.write_config(&format!(
+            "[services.shop]\nupstreams = ['https://{address}']\nupstream_tls = {{ ca_file = {trusted:?} }}"
+        ));
+        eventually(refusal.unwrap_or("it is served"), || {
+            let answer = site.sidecar.connect().get("/", &[]);
+            match refusal {
+                None => answer.status() == 200 && answer.text().contains("s_server"),
+                Some(cause) => {
+                    let log = site.sidecar.process.log();
+                    let says_why =
+                        |line: &str| line.contains(&address.to_string()) && line.contains(cause);
+                    answer.status() == 502 && log.lines().any(says_why)
+                }
+            }
+        });
     }
 }

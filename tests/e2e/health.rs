@@ -91,6 +91,22 @@ fn an_upstream_that_keeps_failing_requests_is_ejected() {
 }
 
 #[test]
+fn passing_checks_do_not_end_an_ejection() {
+    let broken = Upstream::new(|call| match call.request.target() {
+        "/healthz" => call.answer(200, ""),
+        _ => call.hang_up(),
+    });
+    let sound = Upstream::named("sound");
+    let settings = "balance = 'round_robin'\nhealth = { path = '/healthz', every = '20ms' }";
+    let (_control, sidecar) = pair(&shop(&[broken.address, sound.address], settings));
+    let seen = |target| broken.seen().iter().filter(|request| request.target() == target).count();
+    eventually("it is ejected", || answering(&sidecar) == "sound" && seen("/") >= 3);
+    let (failed, checks) = (seen("/"), seen("/healthz"));
+    eventually("more checks have passed", || seen("/healthz") > checks + 5);
+    assert_eq!((answering(&sidecar).as_str(), seen("/")), ("sound", failed));
+}
+
+#[test]
 fn drains_and_policy_changes_hold_across_the_fleet_and_fail_no_request() {
     let (a, b) = (Upstream::named("a"), Upstream::named("b"));
     let config =

@@ -237,13 +237,13 @@ fn with_its_disk_full_a_sidecar_says_so_and_goes_on_enforcing() {
 #[test]
 fn a_store_that_was_being_created_at_a_crash_is_created_again() {
     let mut control = control(&shop(&[free_address()], ""));
-control.stop();
-fs::remove_file(control.path("control/store.redb")).unwrap();
-fs::write(control.path("control/store.new"), [0; 4096]).unwrap();
-control.restart();
-control.await_ready();
-control.run("ban add 192.0.2.1").expect(0, "Added 1 ban");
-assert!(!control.path("control/store.new").exists());
+    control.stop();
+    fs::remove_file(control.path("control/store.redb")).unwrap();
+    fs::write(control.path("control/store.new"), [0; 4096]).unwrap();
+    control.restart();
+    control.await_ready();
+    control.run("ban add 192.0.2.1").expect(0, "Added 1 ban");
+    assert!(!control.path("control/store.new").exists());
 }
 
 #[test]

@@ -29,6 +29,7 @@ const REPORT_EVERY: Duration = Duration::from_millis(250);
 const IDLE_MS: u64 = 1000;
 const MAX_USES: usize = 100_000;
 const MAX_OWED: usize = 10_000;
+const MAX_ENDED: usize = 100_000;
 const CALLS_AT_ONCE: usize = 256;
 /// Long enough for a standby to take over in the middle of a move.
 pub const PATIENT: Duration = Duration::from_secs(8);
@@ -209,14 +210,17 @@ impl Desk {
     pub fn owe(&self, request: SettleRequest) -> bool {
         let (queue, ended) = &mut *self.owed.lock();
         // Made-up ids cannot crowd out real logins.
-        let room = queue.len() < if request.was_live { MAX_OWED } else { MAX_OWED / 10 };
-        if room {
-            ended.insert(IdHash::of(&request.old_id));
+        let share = if request.was_live { 1 } else { 10 };
+        // The queue drains while ids stay, so each has a bound of its own.
+        let (can_queue, can_end) =
+            (queue.len() < MAX_OWED / share, ended.len() < MAX_ENDED / share);
+        if can_queue {
+            ended.extend(can_end.then(|| IdHash::of(&request.old_id)));
             queue.push_back(request);
             self.owes.store(true, Relaxed);
             self.owing.notify_one();
         }
-        room
+        can_queue && can_end
     }
 
     pub fn has_ended(&self, hash: IdHash) -> bool {
@@ -245,5 +249,23 @@ impl Desk {
                 None => self.owing.notified().await,
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn made_up_ids_fill_only_their_share_of_the_ended_ones() {
+        let desk = Desk::default();
+        let deliver = |old_id: String, was_live| {
+            let had_room = desk.owe(SettleRequest { old_id, was_live, ..Default::default() });
+            assert!(desk.owed.lock().0.pop_front().is_some(), "every logout is passed on");
+            had_room
+        };
+        let kept = (0..MAX_ENDED).filter(|number| deliver(number.to_string(), false)).count();
+        assert_eq!([kept, desk.owed.lock().1.len()], [MAX_ENDED / 10; 2]);
+        assert!(deliver("real".to_owned(), true) && desk.has_ended(IdHash::of("real")));
     }
 }

@@ -10,8 +10,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use rustls::{ClientConfig, RootCertStore, pki_types::ServerName};
-use sidegate_shared::{certificates, policy::UpstreamTls};
+use rustls::{
+    ClientConfig, RootCertStore,
+    client::{WebPkiServerVerifier, danger::ServerCertVerifier},
+    pki_types::ServerName,
+};
+use sidegate_shared::{certificates, pinning::PinnedOrSigned, policy::UpstreamTls};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{TcpStream, UnixStream},
@@ -40,8 +44,8 @@ pub struct Tls {
 
 impl Tls {
     pub fn new(host: &str, settings: &UpstreamTls) -> Result<Self> {
-        let roots = Arc::new(match &settings.ca_file {
-            Some(file) => certificates::roots(file)?,
+        let verifier: Arc<dyn ServerCertVerifier> = match &settings.ca_file {
+            Some(file) => Arc::new(PinnedOrSigned::load(file)?),
             None => {
                 let mut roots = RootCertStore::empty();
                 roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
@@ -49,13 +53,17 @@ impl Tls {
                     !roots.is_empty(),
                     "this host has no certificate authorities: set upstream_tls.ca_file"
                 );
-                roots
+                WebPkiServerVerifier::builder_with_provider(roots.into(), certificates::provider())
+                    .build()?
             }
-        });
+        };
         let connector = |protocol: &[u8]| -> Result<TlsConnector> {
             let builder = ClientConfig::builder_with_provider(certificates::provider())
                 .with_safe_default_protocol_versions()?;
-            let mut config = builder.with_root_certificates(roots.clone()).with_no_client_auth();
+            let mut config = builder
+                .dangerous()
+                .with_custom_certificate_verifier(verifier.clone())
+                .with_no_client_auth();
             config.alpn_protocols = vec![protocol.to_vec()];
             Ok(Arc::new(config).into())
         };

@@ -133,9 +133,10 @@ impl Server {
         }
     }
 
+    /// A check that has passed all along says nothing about the requests that failed.
     pub fn pass_checks(&self) {
-        self.answered();
         if self.failing_checks.swap(false, Relaxed) {
+            self.answered();
             tracing::info!("upstream {} passes its health check again", self.address);
         }
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, process::Command};
 use serde_json::{Value, json};
 use sidegate_harness::{
     certificates::Authority,
-    fleet::{Node, Outcome},
+    fleet::{Node, Outcome, shop},
     http,
     process::{Process, free_address},
     wait::eventually,
@@ -13,7 +13,7 @@ use sidegate_harness::{
 
 use super::{items, manual::section, read, repository, text};
 use crate::network::status;
-use crate::setup::{Site, curl, limit, shop};
+use crate::setup::{Site, curl, limit};
 
 const RULES: &str = "deploy/monitoring/alerts.yaml";
 const UNIT_TESTS: &str = "tests/e2e/deploy/alerts.test.yaml";

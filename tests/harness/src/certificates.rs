@@ -36,6 +36,25 @@ impl Authority {
         self.make(name, &format!("-CA ca.crt -CAkey ca.key -addext subjectAltName=DNS:{name},IP:127.0.0.1 -addext basicConstraints=CA:FALSE"), offset)
     }
 
+    /// As a plain `openssl req -x509` makes it: it calls itself an authority, and has no alternative name.
+    pub fn self_signed(&self, name: &str, offset: &str) -> Pair {
+        self.make(name, "", offset)
+    }
+
+    /// Signed with no extensions, which makes it X.509 version 1.
+    pub fn issue_version_1(&self, name: &str) -> Pair {
+        let pair = self.self_signed(name, "+0");
+        for arguments in [
+            format!("req -new -key {name}.key -subj /CN={name} -out {name}.csr"),
+            format!("x509 -req -in {name}.csr -CA ca.crt -CAkey ca.key -days 2 -out {name}.crt"),
+        ] {
+            output(
+                Command::new("openssl").args(arguments.split(' ')).current_dir(self.folder.path()),
+            );
+        }
+        pair
+    }
+
     fn make(&self, name: &str, more: &str, offset: &str) -> Pair {
         let arguments = format!(
             "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN={name} -out {name}.crt -keyout {name}.key {more}"
