@@ -2,11 +2,7 @@
 
 use prometheus_client::{
     encoding::text::encode,
-    metrics::{
-        counter::Counter,
-        family::Family,
-        gauge::{ConstGauge, Gauge},
-    },
+    metrics::{counter::Counter, family::Family, gauge::ConstGauge},
     registry::Registry,
 };
 use sidegate_shared::blacklist::Layer;
@@ -111,15 +107,7 @@ pub fn render(plane: &Plane) -> String {
     Bound::iter().for_each(|bound| drop(metrics.bound(bound)));
     registry.register("bound_reached", "Times that a table was full", metrics.bounds.clone());
     if let Some(certificates) = &plane.certificates {
-        let expiries = Family::<_, Gauge>::default();
-        for (file, seconds) in certificates.expiries() {
-            expiries.get_or_create(&[("file", file)]).set(seconds as i64);
-        }
-        registry.register(
-            "certificate_expiry_seconds",
-            "When each certificate in use expires, in Unix time",
-            expiries,
-        );
+        certificates.register_expiries(&mut registry);
     }
     let mut text = String::new();
     // Writing to a string cannot fail.

@@ -277,15 +277,7 @@ pub fn render(sidecar: &Sidecar) -> String {
         registry.register("upstream_up", "Whether each upstream address is healthy", up);
     }
     if let Some(certificates) = &sidecar.certificates {
-        let expiries = Family::<_, Gauge>::default();
-        for (file, seconds) in certificates.expiries() {
-            expiries.get_or_create(&[("file", file)]).set(seconds as i64);
-        }
-        registry.register(
-            "certificate_expiry_seconds",
-            "When each certificate in use expires, in Unix time",
-            expiries,
-        );
+        certificates.register_expiries(&mut registry);
     }
     let mut text = String::new();
     // Writing to a string cannot fail.

@@ -8,6 +8,10 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use arc_swap::ArcSwap;
+use prometheus_client::{
+    metrics::{family::Family, gauge::Gauge},
+    registry::Registry,
+};
 use rustls::{
     RootCertStore, ServerConfig,
     client::verify_server_name,
@@ -53,15 +57,17 @@ impl Certificates {
         self.config.load().0.clone()
     }
 
-    /// Each certificate's file, and the Unix time in seconds at which the one in use expires.
-    pub fn expiries(&self) -> impl Iterator<Item = (String, u64)> {
-        self.pairs.0.iter().map(|pair| {
-            let pair = pair.load();
-            (
-                pair.cert.display().to_string().replace(['"', '\\', '\n'], "_"),
-                pair.valid.end() / 1000,
-            )
-        })
+    pub fn register_expiries(&self, registry: &mut Registry) {
+        let expiries = Family::<_, Gauge>::default();
+        for pair in self.pairs.0.iter().map(ArcSwap::load) {
+            let file = pair.cert.display().to_string().replace(['"', '\\', '\n'], "_");
+            expiries.get_or_create(&[("file", file)]).set((pair.valid.end() / 1000).cast_signed());
+        }
+        registry.register(
+            "certificate_expiry_seconds",
+            "When each certificate in use expires, in Unix time",
+            expiries,
+        );
     }
 
     /// Whatever cannot be used, such as a certificate whose key is not written yet, leaves the last good one in place.

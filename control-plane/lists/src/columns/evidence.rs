@@ -110,7 +110,7 @@ impl Evidence {
             }
             _ => {}
         }
-        if let Ok(number) = cell.parse::<f64>() {
+        if let Some(number) = number_in(cell) {
             if is_verdict && truth(cell).is_some() {
                 return Err(Doubt::Meaning(cell.to_owned()));
             }
@@ -206,6 +206,11 @@ impl Evidence {
         };
         Some((*line, Doubt::Meaning(word.clone())))
     }
+}
+
+fn number_in(text: &str) -> Option<f64> {
+    let may_be_one = !text.starts_with(char::is_alphabetic) && date_in(text).is_none();
+    may_be_one.then(|| text.parse::<u32>().map(f64::from).or_else(|_| text.parse()).ok())?
 }
 
 fn address_in(text: &str) -> Option<Target> {

@@ -24,14 +24,16 @@ pub struct Layout<'a> {
     sample: Vec<StringRecord>,
 }
 
-pub fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = StringRecord> {
+pub fn parser(text: &str, delimiter: u8) -> csv::Reader<&[u8]> {
     ReaderBuilder::new()
         .delimiter(delimiter)
         .has_headers(false)
         .flexible(true)
         .from_reader(text.as_bytes())
-        .into_records()
-        .flatten()
+}
+
+fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = StringRecord> {
+    parser(text, delimiter).into_records().flatten()
 }
 
 fn is_target(cell: &str) -> bool {

@@ -4,7 +4,7 @@ mod layout;
 
 use sidegate_shared::target::Target;
 
-use self::layout::{Layout, rows};
+use self::layout::{Layout, parser};
 use super::plain::skip_titles;
 use crate::{
     columns::{Columns, MAX_COLUMNS},
@@ -45,19 +45,23 @@ pub fn read(text: &str, options: &Options, reading: &mut Reading) -> Result<(), 
     let data = &text[layout.offset..];
     let mut number = layout.line;
     let mut counted = 0;
-    for row in rows(data, layout.delimiter) {
+    let (mut parser, mut row) = (parser(data, layout.delimiter), csv::StringRecord::new());
+    while parser.read_record(&mut row).map_err(|error| error.to_string())? {
         // The parser's position is that of the blank lines before a row.
         let position = row.position().map_or(0, |position| position.byte() as usize);
         let start = data.len() - data[position..].trim_start_matches(['\r', '\n']).len();
         let passed = &data[std::mem::replace(&mut counted, start)..start];
-        number += passed.matches('\n').count().max(passed.matches('\r').count());
+        let count = |end| passed.bytes().filter(|&byte| byte == end).count();
+        number += count(b'\n').max(count(b'\r'));
 
         let target = row.get(address).unwrap_or_default();
         if is_comment(row.as_slice().trim_start()) {
             if target.parse::<Target>().is_ok() {
                 reading.skipped.note(number, "it starts like a comment");
             }
-        } else if row.iter().any(|cell| swallows_rows(cell, layout.delimiter, address)) {
+        } else if row.as_slice().contains('\n')
+            && row.iter().any(|cell| swallows_rows(cell, layout.delimiter, address))
+        {
             reading.unreadable.note(number, "a quote is not closed");
         } else if row.len() > MAX_COLUMNS {
             reading.unreadable.note(number, format_args!("it has over {MAX_COLUMNS} cells"));
