@@ -169,7 +169,7 @@ impl Pair {
         let alternatives = leaf.subject_alternative_name().ok().flatten();
         let names = alternatives.iter().flat_map(|extension| &extension.value.general_names);
         let names = names.filter_map(|name| match name {
-            GeneralName::DNSName(name) => Some(name.to_ascii_lowercase()),
+            GeneralName::DNSName(name) => Some(name.to_string()),
             _ => None,
         });
         let names = names.collect();

@@ -41,6 +41,13 @@ struct State {
     refused: Option<(Stored, String)>,
 }
 
+impl State {
+    /// Empty if the last policy is in force.
+    fn policy_error(&self) -> String {
+        self.refused.as_ref().map_or_default(|(_, error)| error.clone())
+    }
+}
+
 impl Installer {
     pub fn new(sidecar: Arc<Sidecar>, saver: Arc<Saver>, directory: Directory) -> Self {
         let state = State { directory, in_force: None, refused: None };
@@ -66,7 +73,7 @@ impl Installer {
         let state = &mut *self.state.lock().await;
         let has_policy = offered.is_some();
         let stored = self.swap(state, bans, offered).await?;
-        let policy_error = state.refused.as_ref().map_or_default(|(_, error)| error.clone());
+        let policy_error = state.policy_error();
         // A policy that was refused must not reach the disk.
         let frames = frames.filter(|_| !has_policy || policy_error.is_empty());
         self.saver.save(stored, policy_error, frames);
@@ -80,8 +87,7 @@ impl Installer {
         bans: Versioned,
         offered: Option<pb::Policy>,
     ) -> Result<Stored> {
-        let policy = self.sidecar.snapshot.load_full().map(|snapshot| snapshot.policy.clone());
-        let mut current = policy.zip(state.in_force.clone());
+        let mut current = self.policy().zip(state.in_force.clone());
         if let Some(offered) = offered {
             state.refused = None;
             if current.as_ref().is_none_or(|(_, old)| {
@@ -98,12 +104,15 @@ impl Installer {
                 }
             }
         }
-        let (policy, old) = current
-            .with_context(|| state.refused.as_ref().map_or_default(|(_, error)| error.clone()))?;
+        let (policy, old) = current.with_context(|| state.policy_error())?;
         if let Some((refused, _)) = &mut state.refused {
             refused.bans = bans.clone();
         }
         Ok(self.publish(state, Stored { bans, policy: old.policy }, policy))
+    }
+
+    fn policy(&self) -> Option<Arc<Policy>> {
+        self.sidecar.snapshot.load_full().map(|snapshot| snapshot.policy.clone())
     }
 
     fn publish(&self, state: &mut State, stored: Stored, policy: Arc<Policy>) -> Stored {
@@ -175,11 +184,10 @@ impl Installer {
 
     /// The look-ups happen outside the lock, so a slow resolver never delays a ban.
     async fn refresh(&self) {
-        let current = || self.sidecar.snapshot.load_full().map(|snapshot| snapshot.policy.clone());
-        let Some(policy) = current() else { return };
+        let Some(policy) = self.policy() else { return };
         let answers = resolve(&policy.service, &self.sidecar.problems).await;
         let state = &mut *self.state.lock().await;
-        let (Some(stored), Some(policy)) = (state.in_force.clone(), current()) else { return };
+        let (Some(stored), Some(policy)) = (state.in_force.clone(), self.policy()) else { return };
         let mut outcome = Ok(());
         if state.directory.learn(answers) | state.directory.has_new_authorities() {
             outcome = self
