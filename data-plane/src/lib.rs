@@ -1,18 +1,21 @@
 //! The sidecar: a reverse proxy that decides every request from a snapshot in memory.
 
-mod access_log;
+mod census;
 mod connection;
 mod control;
-mod limits;
+mod decide;
+mod exchange;
 mod listen;
-mod metrics;
 mod ops;
-mod request;
+mod report;
 mod sessions;
 mod sidecar;
 mod snapshot;
-mod traffic;
+mod transport;
 mod upstream;
+/// Public for the differential tests and the fuzzer.
+#[doc(hidden)]
+pub mod wire;
 mod worker;
 
 use std::{
@@ -38,18 +41,21 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    access_log::AccessLog,
+    census::Census,
     control::{disk, follow::Follower, install::Installer, saver::Saver},
-    limits::Limiter,
-    listen::Predecessor,
-    metrics::{Bound, Metrics},
+    decide::limits::Limiter,
+    listen::{Listener, Predecessor},
+    report::{
+        access_log::AccessLog,
+        metrics::{Bound, Metrics},
+    },
     sidecar::Sidecar,
-    upstream::directory::Directory,
+    upstream::connections::Budget,
 };
 pub use crate::{
-    access_log::Format as LogFormat,
     control::follow::Contact,
     listen::{bind, refuse_loop},
+    report::entry::Format as LogFormat,
 };
 
 /// How long the start waits in all, if it has reached the control plane but has no update yet.
@@ -73,11 +79,6 @@ pub struct Options {
     pub access_log: Option<(PathBuf, LogFormat)>,
     pub drain_delay: Duration,
     pub drain_timeout: Duration,
-}
-
-struct Listener {
-    socket: TcpListener,
-    tls: bool,
 }
 
 /// A sidecar that is serving.
@@ -124,14 +125,18 @@ pub async fn start(options: Options) -> Result<Running> {
         saver.set_lock(Some(state_folder::lock(&options.state_dir)?));
     }
 
-    let (metrics, problems) = (Metrics::new(options.workers.get()), Arc::<Problems>::default());
+    let metrics = Arc::new(Metrics::new(options.workers.get()));
+    let problems = Arc::<Problems>::default();
+    let census = Census::default();
     let (traffic, traffic_reports) = tokio::sync::mpsc::channel(options.workers.get() * 2);
     let dropped_lines = metrics.bound(Bound::AccessLog).clone();
     let sidecar = Arc::new(Sidecar {
         snapshot: Arc::default(),
         clock: Default::default(),
-        limiter: Limiter::new(options.limit_keys),
-        census: Default::default(),
+        limiter: Arc::new(Limiter::new(options.limit_keys, metrics.clone())),
+        upstream_budget: Budget::new(census.descriptor_room),
+        census,
+        review: Default::default(),
         certificates: options.tls.map(Certificates::load).transpose()?,
         access_log: options
             .access_log
@@ -142,12 +147,11 @@ pub async fn start(options: Options) -> Result<Running> {
         stages: Default::default(),
         sessions: Default::default(),
         traffic,
-        cookie_attributes: Default::default(),
     });
     let own = listeners.iter().map(|listener| listener.socket.local_addr());
-    let directory = Directory::new(own.collect::<Result<_, _>>()?);
-    worker::accept::start_workers(&sidecar, listeners)?;
-    let installer = Arc::new(Installer::new(sidecar.clone(), saver.clone(), directory));
+    let own = own.collect::<Result<_, _>>()?;
+    connection::accept::start_workers(&sidecar, listeners)?;
+    let installer = Arc::new(Installer::new(sidecar.clone(), saver.clone(), own));
     load_stored(&sidecar, &installer, &saver, &options.contact.service).await;
 
     let (synced, leave, stop_ops) =
@@ -281,6 +285,7 @@ impl Running {
             }
         }
         stages.closed.cancel();
+        sidecar.review.send_replace(());
         drop(self.sockets);
 
         let deadline = Instant::now() + self.drain_timeout;

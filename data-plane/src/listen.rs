@@ -23,6 +23,11 @@ use tokio::{io::AsyncReadExt, net::UnixListener};
 const DOOR: &str = "takeover";
 const SPACE: usize = rustix::cmsg_space!(ScmRights(4));
 
+pub struct Listener {
+    pub socket: TcpListener,
+    pub tls: bool,
+}
+
 /// `[::]` takes IPv4 too. Accepted sockets inherit `TCP_NODELAY`.
 pub fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     let open = || -> io::Result<TcpListener> {

@@ -8,28 +8,34 @@ use std::sync::{
 use arc_swap::ArcSwapOption;
 use sidegate_proto::UpstreamState;
 use sidegate_shared::{certificates::Certificates, problems::Problems, time::Clock};
+use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    access_log::AccessLog, connection::census::Census, limits::Limiter, metrics::Metrics,
-    sessions::desk::Desk, snapshot::Snapshot,
+    census::Census,
+    decide::limits::Limiter,
+    report::{access_log::AccessLog, metrics::Metrics},
+    sessions::client::SessionClient,
+    snapshot::Snapshot,
+    upstream::connections::Budget,
 };
 
 pub struct Sidecar {
     pub snapshot: Arc<ArcSwapOption<Snapshot>>,
     /// Ends timed bans. It follows the control plane's.
     pub clock: Clock,
-    pub limiter: Limiter,
+    pub limiter: Arc<Limiter>,
     pub census: Census,
+    pub upstream_budget: Budget,
+    /// Has the workers look through their connections: after a new snapshot, to make room, and at the end.
+    pub review: watch::Sender<()>,
     pub certificates: Option<Certificates>,
     pub access_log: Option<AccessLog>,
-    pub metrics: Metrics,
+    pub metrics: Arc<Metrics>,
     pub problems: Arc<Problems>,
     pub stages: Stages,
-    pub sessions: Desk,
-    pub traffic: tokio::sync::mpsc::Sender<sidegate_proto::TrafficReport>,
-    /// Those of the last session cookie that an upstream set, to clear one without its help.
-    pub cookie_attributes: parking_lot::Mutex<Option<String>>,
+    pub sessions: Arc<SessionClient>,
+    pub traffic: mpsc::Sender<sidegate_proto::TrafficReport>,
 }
 
 /// The stages of the process's life, in order.

@@ -44,8 +44,7 @@ const TOMCAT: Reading = Reading {
 };
 
 impl<'a> CanonicalPath<'a> {
-    pub fn parse(path: &'a str) -> Self {
-        let raw = path.as_bytes();
+    pub fn parse(raw: &'a [u8]) -> Self {
         let odd = |pair: &[u8]| matches!(pair, [_, b'%' | b';' | b'\\'] | [b'/', b'/' | b'.']);
         if !raw.windows(2).any(odd) {
             return Self { main: raw.strip_suffix(b"/").unwrap_or(raw).into(), others: Vec::new() };
@@ -166,27 +165,12 @@ impl TryFrom<String> for Prefix {
 }
 
 impl Prefix {
-    /// A longer prefix is more specific.
-    pub fn specificity(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn is(&self, path: &[u8]) -> bool {
-        self.0 == path
-    }
-
-    pub fn matches(&self, path: &[u8]) -> bool {
-        self.head(path).is_some_and(|head| head == self.0)
-    }
-
-    /// For rules that restrict, since some upstreams ignore letter case.
-    pub fn matches_any_case(&self, path: &[u8]) -> bool {
-        self.head(path).is_some_and(|head| head.eq_ignore_ascii_case(&self.0))
-    }
-
-    fn head<'a>(&self, path: &'a [u8]) -> Option<&'a [u8]> {
-        let (head, rest) = path.split_at_checked(self.0.len())?;
-        (self.0.is_empty() || matches!(rest, [] | [b'/', ..])).then_some(head)
+    /// Its length, if the path is it or lies below it.
+    pub fn covers(&self, path: &[u8], ignoring_case: bool) -> Option<usize> {
+        let (start, rest) = path.split_at_checked(self.0.len())?;
+        let is_same =
+            || if ignoring_case { start.eq_ignore_ascii_case(&self.0) } else { start == self.0 };
+        (self.0.is_empty() || (matches!(rest, [] | [b'/', ..]) && is_same())).then_some(start.len())
     }
 }
 
@@ -196,13 +180,13 @@ mod tests {
 
     fn under_admin(path: &str) -> Result<bool, Ambiguous> {
         let admin = Prefix::try_from("/admin/".to_owned()).unwrap();
-        CanonicalPath::parse(path).select(|path| admin.matches_any_case(path))
+        CanonicalPath::parse(path.as_bytes()).select(|path| admin.covers(path, true).is_some())
     }
 
     #[test]
     fn spellings_of_one_page_are_one_path() {
         for path in ["/a", "//a", "/%61", "/a;x=1", "/a/", "/./a", "/b/../a"] {
-            assert_eq!(CanonicalPath::parse(path).as_bytes(), b"/a", "{path}");
+            assert_eq!(CanonicalPath::parse(path.as_bytes()).as_bytes(), b"/a", "{path}");
         }
     }
 

@@ -188,7 +188,7 @@ proptest! {
 
     #[test]
     fn a_canonical_path_has_no_empty_or_dot_segment(path in "/(/|a|\\.|\\.\\.|;|%2e|%2f|%|\\\\){0,12}") {
-        let canonical = CanonicalPath::parse(&path);
+        let canonical = CanonicalPath::parse(path.as_bytes());
         let mut segments = canonical.as_bytes().split(|&byte| byte == b'/');
         prop_assert_eq!(segments.next(), Some(&b""[..]));
         prop_assert!(segments.all(|segment| !matches!(segment, b"" | b"." | b"..")));

@@ -100,7 +100,7 @@ fn a_request_that_breaks_connections_is_delivered_three_times_at_most() {
 }
 
 #[test]
-fn a_target_is_escaped_however_it_arrives_and_a_stray_line_end_draws_no_answer() {
+fn a_target_passes_as_it_came_however_it_arrives_and_a_stray_line_end_draws_no_answer() {
     let site = Site::new("bounds = { header_timeout = '1s' }");
     let (mut connection, long) = (site.sidecar.connect(), "x".repeat(9000));
     assert_eq!(connection.get(&format!("/{long}<"), &[]).status(), 200);
@@ -108,7 +108,7 @@ fn a_target_is_escaped_however_it_arrives_and_a_stray_line_end_draws_no_answer()
     connection.write("GET /a<");
     sleep(Duration::from_millis(50));
     assert_eq!(connection.send("b HTTP/1.1\r\nHost: a\r\n\r\n\r\n").status(), 200);
-    assert_eq!(site.app.last().target(), "/a%3Cb");
+    assert_eq!(site.app.last().target(), "/a<b");
     for _ in 0..2 {
         throughout(1.8, "it stays open", || site.sidecar.metric("sidegate_connections") == 1.0);
         connection.write("\r\n");
@@ -141,10 +141,16 @@ fn blank_lines_do_not_keep_a_connection_open() {
 
 #[test]
 fn a_health_check_speaks_and_reads_http_as_other_requests_do() {
-    let app = Upstream::new(|call| call.write("HTTP/1.1 200 OK\r\nContent-Length : 0\r\n\r\n"));
-    let site = Site::before(app, "health = { every = '100ms' }");
-    eventually("it was checked a few times", || site.app.seen().len() > 3);
-    assert!(!site.sidecar.process.log().contains("fails its health check"));
+    let hints = "HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\nContent-Length: 0\n\n";
+    for (answer, status) in [(hints, 200), ("HTTP/1.1 200 OK\r\nContent-Length : 0\r\n\r\n", 502)] {
+        let site = Site::before(
+            Upstream::new(move |call| call.write(answer)),
+            "health = { every = '100ms' }",
+        );
+        eventually("it was checked a few times", || site.app.seen().len() > 3);
+        assert_eq!(site.sidecar.process.log().contains("fails its health check"), status == 502);
+        assert_eq!(site.sidecar.connect().send("GET / HTTP/1.0\r\n\r\n").status(), status);
+    }
 }
 
 #[test]

@@ -135,13 +135,8 @@ fn the_upstream_never_sees_ambiguous_framing_or_loses_our_headers() {
     let site = Site::new("");
     let smuggled = "0\r\n\r\nGET /smuggled HTTP/1.1\r\nHost: a\r\n\r\n";
     let mut connection = site.sidecar.connect();
-    connection.send(request("POST", "/", &["Transfer-Encoding: chunked"], smuggled));
-    assert!(connection.is_closed());
-    let seen = site.app.last();
-    assert!(
-        seen.header("content-length").is_none() || seen.header("transfer-encoding").is_none(),
-        "{seen:?}"
-    );
+    let answer = connection.send(request("POST", "/", &["Transfer-Encoding: chunked"], smuggled));
+    assert!(answer.status() == 400 && connection.is_closed());
     for headers in [
         &["Content-Length: 1", "Content-Length: 2"][..],
         &["Content-Length: +1"],
@@ -160,7 +155,7 @@ fn the_upstream_never_sees_ambiguous_framing_or_loses_our_headers() {
         site.sidecar.connect().send("CONNECT a:1 HTTP/1.1\r\nHost: a\r\n\r\n").status(),
         400
     );
-    assert_eq!(site.app.seen().len(), 1);
+    assert_eq!(site.app.seen().len(), 0);
 
     let headers = [
         "Connection: x-forwarded-for, host, content-length, x-private, upgrade",
@@ -379,12 +374,11 @@ fn odd_bytes_in_a_target_and_hundreds_of_headers_pass() {
     let answer = format!("HTTP/1.1 200 OK\r\n{many}Content-Length: 0\r\n\r\n");
     let site = Site::before(Upstream::new(move |call| call.write(&answer)), "");
     let mut connection = site.sidecar.connect();
-    for (target, seen) in
-        [(&br#"/s?q={"a":1}"#[..], "/s?q={%22a%22:1}"), (b"/<a>`?\xd6\xd0", "/%3Ca%3E%60?%D6%D0")]
-    {
+    for target in [&br#"/s?q={"a":1}"#[..], b"/<a>`?\xd6\xd0"] {
+        let seen: String = target.iter().map(|&byte| char::from(byte)).collect();
         let answer = connection.send(
             [b"GET ", target, b" HTTP/1.1\r\nHost: a\r\n", many.as_bytes(), b"\r\n"].concat(),
         );
-        assert_eq!((answer.all("set-cookie").len(), site.app.last().target()), (300, seen));
+        assert_eq!((answer.all("set-cookie").len(), site.app.last().target()), (300, &*seen));
     }
 }

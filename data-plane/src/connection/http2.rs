@@ -1,76 +1,213 @@
-//! Serves HTTP/2 on a connection. Each stream is a task, which a ban or a timeout can end alone.
+//! Serves an HTTP/2 connection. Each stream is a task, which a ban or a timeout can end alone.
 
-use std::{future::poll_fn, pin::pin, rc::Rc};
+use std::{
+    future::poll_fn,
+    pin::pin,
+    rc::Rc,
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
-use hyper::{rt::Executor, server::conn::http2::Builder, service::service_fn};
-use hyper_util::rt::TokioIo;
-use sidegate_shared::policy::Bounds;
-
-use super::{
-    Client,
-    activity::Lull,
-    socket::{Socket, Watched},
+use h2::{
+    Reason,
+    server::{self, Builder},
 };
-use crate::{metrics::Bound, request, worker::alarms::Alarms};
+use sidegate_shared::policy::Bounds;
+use tokio::{sync::SemaphorePermit, task::JoinSet, time::timeout};
 
-/// The connection's window covers all its streams', so a stalled upload holds up no other.
+use super::{Connection, LINGER, linger};
+use crate::{
+    exchange::{self, Client},
+    report::metrics::Bound,
+    transport::{
+        Downstream, Stream, Timer,
+        http2::{Answering, Corked, Http2, SEND_BUFFER},
+        poll_discard,
+    },
+    wire::{Framing, Head},
+    worker::tasks::{Doing, Task},
+};
+
+/// How much of its uploads a client may send ahead: on one stream, and on a connection that has large ones.
 const STREAM_WINDOW: u32 = 128 << 10;
+const WIDE_WINDOW: u32 = 1 << 20;
+/// The protocol's own, which a connection starts with.
+const NARROW_WINDOW: u64 = 65_535;
+/// How long a client that has nothing left to receive gets to close its side.
+const FAREWELL: Duration = Duration::from_secs(1);
 
-#[derive(Clone)]
-struct Guarded(Rc<Alarms>);
+struct Streams<'a> {
+    client: &'a Rc<Client>,
+    task: &'a Task,
+    bounds: Bounds,
+    h2: server::Connection<Corked, Bytes>,
+    socket: Corked,
+    requests: JoinSet<()>,
+    wide_window: Option<SemaphorePermit<'a>>,
+    waiting: Waiting,
+    since: Instant,
+    /// It has sent GOAWAY.
+    is_closing: bool,
+}
 
-impl<F: Future + 'static> Executor<F> for Guarded {
-    fn execute(&self, stream: F) {
-        // Boxed, so that the wrappers around it copy a pointer and not the whole future.
-        tokio::task::spawn_local(self.0.clone().guard(Box::pin(stream)));
+/// What the connection waits for, and so which timeout runs.
+#[derive(Clone, Copy, PartialEq)]
+enum Waiting {
+    FirstRequest,
+    NextRequest,
+    Requests,
+    /// With a number that changes as it takes bytes.
+    Reader(u32),
+}
+
+pub async fn serve(mut connection: Connection, stream: Stream, task: &Task) -> Option<()> {
+    let client = connection.client.clone();
+    let bounds = client.worker.bounds();
+    let resets = bounds.http2_resets.get() as usize;
+    let (socket, since) = (Corked::new(stream), Instant::now());
+    task.begin(Doing::Overhead(since));
+    let handshake = Builder::new()
+        .max_concurrent_streams(bounds.http2_streams.get())
+        .max_pending_accept_reset_streams(resets)
+        .max_local_error_reset_streams(Some(resets))
+        .max_header_list_size(bounds.header_size.0 as u32)
+        .initial_window_size(STREAM_WINDOW)
+        .max_send_buffer_size(SEND_BUFFER)
+        .handshake(socket.clone());
+    let mut streams = Streams {
+        h2: timeout(bounds.header_timeout.0, handshake).await.ok()?.ok()?,
+        client: &client,
+        task,
+        bounds,
+        socket: socket.clone(),
+        requests: JoinSet::new(),
+        wide_window: None,
+        waiting: Waiting::FirstRequest,
+        since,
+        is_closing: false,
+    };
+    let mut stopping = pin!(client.worker.sidecar.stages.closed.cancelled());
+    let has_closed = poll_fn(|cx| {
+        if !streams.is_closing && stopping.as_mut().poll(cx).is_ready() {
+            streams.close();
+        }
+        streams.poll(cx, &mut connection.timer)
+    });
+    let has_closed = has_closed.await;
+    drop(streams);
+    // A client that is still receiving sends window updates, which a closed socket would answer with a reset.
+    has_closed.then_some(())?;
+    linger(&mut connection.timer, FAREWELL, bounds.client_timeout.0, |cx| {
+        socket.0.lock().poll_close(cx)
+    })
+    .await;
+    None
+}
+
+impl Streams<'_> {
+    /// Ready with whether the connection ended in good order.
+    fn poll(&mut self, cx: &mut Context<'_>, timer: &mut Timer) -> Poll<bool> {
+        let metrics = &self.client.worker.sidecar.metrics;
+        loop {
+            if self.task.is_dismissed() {
+                self.h2.abrupt_shutdown(Reason::NO_ERROR);
+            }
+            while let Poll::Ready(accepted) = self.h2.poll_accept(cx) {
+                match accepted {
+                    Some(Ok((request, reply))) => self.spawn(Http2::accept(request, reply)),
+                    Some(Err(error)) => {
+                        if error.reason() == Some(Reason::ENHANCE_YOUR_CALM) {
+                            metrics.bound_reached(Bound::Http2Resets);
+                        }
+                        return Poll::Ready(!error.is_io());
+                    }
+                    None => return Poll::Ready(true),
+                }
+            }
+            while let Poll::Ready(Some(_)) = self.requests.poll_join_next(cx) {}
+            let waiting = match self.socket.poll_uncork(cx) {
+                Poll::Ready(Err(_)) => return Poll::Ready(false),
+                Poll::Pending => Waiting::Reader(self.socket.0.lock().written),
+                _ if !self.requests.is_empty() => Waiting::Requests,
+                _ if self.waiting == Waiting::FirstRequest => Waiting::FirstRequest,
+                _ => Waiting::NextRequest,
+            };
+            self.wait_for(waiting);
+            let Bounds { header_timeout, idle_timeout, client_timeout, .. } = self.bounds;
+            let (patience, bound) = match waiting {
+                Waiting::Requests => return Poll::Pending,
+                Waiting::FirstRequest => (header_timeout.0, Some(Bound::HeaderTimeout)),
+                Waiting::Reader(_) => (client_timeout.0, Some(Bound::ClientTimeout)),
+                // The end of an answer may still be waiting for the client to take it.
+                Waiting::NextRequest if self.is_closing => {
+                    (client_timeout.0.min(idle_timeout.0), None)
+                }
+                Waiting::NextRequest => (idle_timeout.0, None),
+            };
+            std::task::ready!(timer.poll_until(cx, self.since + patience));
+            match bound {
+                None if !self.is_closing => self.close(),
+                None => return Poll::Ready(false),
+                Some(bound) => {
+                    metrics.bound_reached(bound);
+                    return Poll::Ready(false);
+                }
+            }
+        }
+    }
+
+    fn wait_for(&mut self, waiting: Waiting) {
+        if std::mem::replace(&mut self.waiting, waiting) != waiting && !self.task.is_dismissed() {
+            self.since = Instant::now();
+            self.task.begin(if self.requests.is_empty() {
+                Doing::Overhead(self.since)
+            } else {
+                Doing::Streams
+            });
+        }
+    }
+
+    fn close(&mut self) {
+        self.h2.graceful_shutdown();
+        self.is_closing = true;
+        self.since = Instant::now();
+    }
+
+    fn spawn(&mut self, (channel, head): (Http2<Answering>, Head)) {
+        let sidecar = &self.client.worker.sidecar;
+        let is_small = matches!(head.body, Framing::Empty | Framing::Length(..=NARROW_WINDOW));
+        if !is_small && self.wide_window.is_none() {
+            self.wide_window = sidecar.census.wide_windows.try_acquire().ok();
+            match self.wide_window {
+                Some(_) => self.h2.set_target_window_size(WIDE_WINDOW),
+                None => sidecar.metrics.bound_reached(Bound::Http2Uploads),
+            }
+        }
+        self.requests.spawn_local(serve_stream(self.client.clone(), channel, head));
     }
 }
 
-pub async fn serve(client: Rc<Client>, socket: Socket, unread: Bytes, bounds: Bounds) {
-    let (sidecar, resets) = (&client.worker.sidecar, bounds.http2_resets.get() as usize);
-    let mut builder = Builder::new(Guarded(client.worker.alarms.clone()));
-    builder
-        .max_concurrent_streams(bounds.http2_streams.get())
-        .max_pending_accept_reset_streams(resets)
-        .max_local_error_reset_streams(resets)
-        .max_header_list_size(bounds.header_size.0 as u32)
-        .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(
-            STREAM_WINDOW.saturating_mul(bounds.http2_streams.get()).min(i32::MAX as u32),
-        )
-        .max_send_buf_size(64 << 10);
-    let (io, caller) = (TokioIo::new(Watched::new(socket, unread, client.clone())), client.clone());
-    let mut connection =
-        pin!(builder.serve_connection(
-            io,
-            service_fn(move |request| request::serve(caller.begin(), request))
-        ));
-    let mut closed = pin!(sidecar.stages.closed.cancelled());
-    let lull = tokio::select! {
-        biased;
-        outcome = &mut connection => {
-            let reason = outcome.err().and_then(|error| std::error::Error::source(&error)?.downcast_ref::<h2::Error>()?.reason());
-            if reason == Some(h2::Reason::ENHANCE_YOUR_CALM) {
-                sidecar.metrics.bound_reached(Bound::Http2Resets);
-            }
-            return;
-        }
-        lull = poll_fn(|cx| client.activity.poll_lull(cx)) => lull,
-        () = &mut closed => Lull::Idle,
-    };
-    match lull {
-        Lull::SlowReader => sidecar.metrics.bound_reached(Bound::ClientTimeout),
-        Lull::SlowHeader => sidecar.metrics.bound_reached(Bound::HeaderTimeout),
-        Lull::Idle | Lull::HalfClosed => {
-            connection.as_mut().graceful_shutdown();
-            // The end of an answer may still be waiting for the client to take it.
-            client.activity.idle_timeout.set(bounds.client_timeout.0.min(bounds.idle_timeout.0));
-            client.activity.restart();
-            tokio::select! {
-                _ = connection => {}
-                _ = poll_fn(|cx| client.activity.poll_lull(cx)) => {}
-            }
-        }
+impl Drop for Streams<'_> {
+    /// Each request finds out by itself that the client is gone, so that it is finished like any other.
+    fn drop(&mut self) {
+        self.requests.detach_all();
+    }
+}
+
+async fn serve_stream(client: Rc<Client>, mut channel: Http2<Answering>, head: Head) {
+    // A stream that was reset at once costs no upstream a thing.
+    if poll_fn(|cx| Poll::Ready(channel.poll_hang_up(cx).is_ready())).await {
+        return;
+    }
+    let task = client.worker.tasks.join(Doing::Streams).await;
+    let mut timer = Timer::default();
+    let was_forwarded =
+        Box::pin(exchange::serve(&client, &mut channel, head, &task, &mut timer)).await;
+    drop(task);
+    // Some clients take the reset that would stop their upload for a failure, and drop the answer.
+    if was_forwarded && channel.expects_input() {
+        let patience = client.worker.bounds().idle_timeout.0;
+        linger(&mut timer, LINGER, patience, |cx| poll_discard(&mut channel, cx)).await;
     }
 }

@@ -27,7 +27,7 @@ use super::{
     install::Installer,
     saver::{MAX_APPENDED, Saver},
 };
-use crate::{Sidecar, sessions::desk};
+use crate::{sessions, sidecar::Sidecar};
 
 /// A frozen control plane still accepts connections, so opening a stream needs a limit of its own.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -80,12 +80,12 @@ struct Progress {
 }
 
 /// An update that is arriving, and its messages for the disk, if they are few enough to append.
-struct Arrival {
+struct PendingUpdate {
     assembly: Result<Assembly>,
     frames: Option<Vec<u8>>,
 }
 
-impl Default for Arrival {
+impl Default for PendingUpdate {
     fn default() -> Self {
         Self { assembly: Ok(Assembly::default()), frames: Some(Vec::new()) }
     }
@@ -199,8 +199,9 @@ impl Follower {
         reports: &mpsc::Sender<Report>,
         progress: &mut Progress,
     ) -> Result<()> {
-        let (sidecar, mut arrival, mut current) = (&self.sidecar, Arrival::default(), false);
-        let (mut sessions, mut sessions_current) = (desk::Arrival::default(), false);
+        let (sidecar, mut pending, mut current) = (&self.sidecar, PendingUpdate::default(), false);
+        let (mut sessions, mut sessions_current) =
+            (sessions::client::PendingUpdate::default(), false);
         loop {
             let notice =
                 timeout(SILENCE, notices.message()).await.map_err(|_| anyhow!("it went silent"))?;
@@ -214,7 +215,7 @@ impl Follower {
                 tracing::info!("following {url}");
             }
             match notice.kind {
-                Some(notice::Kind::Update(update)) => match self.take(&mut arrival, update).await {
+                Some(notice::Kind::Update(update)) => match self.take(&mut pending, update).await {
                     Ok(whole) => current |= whole,
                     Err(error) => {
                         current = false;
@@ -259,18 +260,18 @@ impl Follower {
     }
 
     /// Takes one chunk. With the last one it applies the update, swaps, and starts saving.
-    async fn take(&self, arrival: &mut Arrival, update: Update) -> Result<bool> {
-        if let Ok(assembly) = &mut arrival.assembly
+    async fn take(&self, pending: &mut PendingUpdate, update: Update) -> Result<bool> {
+        if let Ok(assembly) = &mut pending.assembly
             && let Err(error) = assembly.push(&update.entries)
         {
-            arrival.assembly = Err(error.into());
+            pending.assembly = Err(error.into());
         }
-        arrival.frames.iter_mut().for_each(|frames| disk::frame(&update, frames));
-        arrival.frames.take_if(|frames| frames.len() > MAX_APPENDED);
+        pending.frames.iter_mut().for_each(|frames| disk::frame(&update, frames));
+        pending.frames.take_if(|frames| frames.len() > MAX_APPENDED);
         let Some(seal) = update.seal else { return Ok(false) };
 
-        let (Arrival { assembly, frames }, held) =
-            (std::mem::take(arrival), self.installer.in_force().await);
+        let (PendingUpdate { assembly, frames }, held) =
+            (std::mem::take(pending), self.installer.in_force().await);
         let (assembly, policy) = (assembly?, seal.policy.clone());
         let frames = frames.filter(|_| seal.base.is_some());
         let sidecar = self.sidecar.clone();

@@ -1,27 +1,27 @@
 //! Builds snapshots, swaps them in, and has them saved.
 
 use std::{
+    net::SocketAddr,
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use http::StatusCode;
+
 use sidegate_proto as pb;
-use sidegate_shared::{
-    policy::{KeyPart, Service},
-    update::Versioned,
+use sidegate_shared::{policy::Service, update::Versioned};
+use tokio::{
+    sync::{Mutex, Notify},
+    time::timeout,
 };
-use tokio::sync::Mutex;
 
 use super::{disk::Stored, saver::Saver};
 use crate::{
-    Sidecar,
-    limits::Rule,
-    request::refusal::Answer,
-    sessions::handover::Holdings,
+    decide::{Rules, limits::Limit},
+    sessions::{Gate, handover::Holdings},
+    sidecar::Sidecar,
     snapshot::{Policy, Snapshot},
-    upstream::directory::{Directory, resolve},
+    upstream::{directory::Directory, names::Names},
 };
 
 const REFRESH_EVERY: Duration = Duration::from_secs(2);
@@ -32,6 +32,7 @@ pub struct Installer {
     saver: Arc<Saver>,
     state: Mutex<State>,
     holdings: OnceLock<Arc<Holdings>>,
+    names_changed: Arc<Notify>,
 }
 
 struct State {
@@ -49,9 +50,13 @@ impl State {
 }
 
 impl Installer {
-    pub fn new(sidecar: Arc<Sidecar>, saver: Arc<Saver>, directory: Directory) -> Self {
+    /// `own` is where the sidecar takes traffic.
+    pub fn new(sidecar: Arc<Sidecar>, saver: Arc<Saver>, own: Vec<SocketAddr>) -> Self {
+        let names_changed = Arc::<Notify>::default();
+        let directory =
+            Directory::new(own, Names::new(names_changed.clone(), sidecar.problems.clone()));
         let state = State { directory, in_force: None, refused: None };
-        Self { sidecar, saver, state: Mutex::new(state), holdings: OnceLock::new() }
+        Self { sidecar, saver, state: Mutex::new(state), holdings: OnceLock::new(), names_changed }
     }
 
     pub async fn in_force(&self) -> Option<Stored> {
@@ -117,13 +122,14 @@ impl Installer {
 
     fn publish(&self, state: &mut State, stored: Stored, policy: Arc<Policy>) -> Stored {
         self.sidecar.snapshot.store(Some(Arc::new(Snapshot { bans: stored.bans.clone(), policy })));
+        self.sidecar.review.send_replace(());
         state.in_force.insert(stored).clone()
     }
 
     async fn compile(&self, directory: &mut Directory, stored: &Stored) -> Result<Arc<Policy>> {
         let service = Service::from_toml(&stored.policy.toml)?;
-        ["dns ", "handover "].into_iter().for_each(|topic| self.sidecar.problems.forget(topic));
-        directory.learn(resolve(&service, &self.sidecar.problems).await);
+        self.sidecar.problems.forget("handover ");
+        directory.names.follow(&service).await;
         self.assemble(directory, stored, service)
     }
 
@@ -134,25 +140,13 @@ impl Installer {
         service: Service,
     ) -> Result<Arc<Policy>> {
         let (pools, servers) = directory.pools(&service, &stored.policy.drained)?;
-        let rule = |limit| {
-            Rule::new(
-                limit,
-                &stored.policy.service,
-                &stored.bans.version.store,
-                &self.sidecar.metrics,
-            )
-        };
-        let (on_user, others): (Vec<_>, Vec<_>) =
-            service.limits.iter().partition(|limit| limit.key.contains(&KeyPart::User));
-        let hands_over =
-            service.sessions.as_ref().is_some_and(|sessions| sessions.handover_path.is_some());
+        let (name, store) = (&stored.policy.service, &stored.bans.version.store);
+        let holdings = || self.holdings.get_or_init(Arc::default).clone();
         Ok(Arc::new(Policy {
-            name: stored.policy.service.clone(),
-            limits: others.into_iter().map(rule).collect(),
-            user_limits: on_user.into_iter().map(rule).collect(),
-            affinity_cookie: format!("SIDEGATE_{}", stored.policy.service),
-            holdings: hands_over.then(|| self.holdings.get_or_init(Arc::default).clone()),
-            ban_answer: Answer::configured(&service.refusal, StatusCode::FORBIDDEN),
+            rules: Rules::new(&service, |limit| {
+                Limit::new(limit, name, store, &self.sidecar.metrics)
+            }),
+            gate: service.sessions.clone().map(|settings| Gate::new(name, settings, holdings)),
             service,
             pools,
             servers,
@@ -163,13 +157,12 @@ impl Installer {
     /// Follows what a policy depends on outside itself: DNS, and the files of authorities.
     pub async fn keep_fresh(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(REFRESH_EVERY).await;
+            let _ = timeout(REFRESH_EVERY, self.names_changed.notified()).await;
             self.retry_refused().await;
             self.refresh().await;
         }
     }
 
-    /// Its names were looked up when it was offered, and `refresh` follows them from here on.
     async fn retry_refused(&self) {
         let state = &mut *self.state.lock().await;
         let Some((stored, _)) = state.refused.clone() else { return };
@@ -182,14 +175,14 @@ impl Installer {
         }
     }
 
-    /// The look-ups happen outside the lock, so a slow resolver never delays a ban.
     async fn refresh(&self) {
-        let Some(policy) = self.policy() else { return };
-        let answers = resolve(&policy.service, &self.sidecar.problems).await;
         let state = &mut *self.state.lock().await;
         let (Some(stored), Some(policy)) = (state.in_force.clone(), self.policy()) else { return };
+        if state.refused.is_none() {
+            state.directory.names.keep_only(&policy.service);
+        }
         let mut outcome = Ok(());
-        if state.directory.learn(answers) | state.directory.has_new_authorities() {
+        if state.directory.is_behind() {
             outcome = self
                 .assemble(&mut state.directory, &stored, policy.service.clone())
                 .map(|policy| drop(self.publish(state, stored, policy)));

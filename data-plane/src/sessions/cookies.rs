@@ -3,9 +3,7 @@
 use std::borrow::Cow;
 
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
-use compact_str::CompactString;
-use http::{HeaderMap, HeaderValue, Uri, header};
-use percent_encoding::percent_decode_str;
+use percent_encoding::{percent_decode, percent_decode_str};
 use sidegate_shared::{
     policy::{CookieFormat, Sessions},
     sessions::{IdHash, is_id, signature_hash},
@@ -13,9 +11,11 @@ use sidegate_shared::{
 };
 use smallvec::SmallVec;
 
+use crate::wire::{Head, Name};
+
 /// A session's id, and the cookie's value that carries it.
 #[derive(Clone)]
-pub struct Ticket {
+pub struct SessionCookie {
     pub value: String,
     pub hash: IdHash,
     format: CookieFormat,
@@ -40,7 +40,7 @@ fn decode(value: &str, format: CookieFormat) -> Option<Cow<'_, str>> {
         .then_some(id)
 }
 
-impl Ticket {
+impl SessionCookie {
     pub fn parse(value: &[u8], format: CookieFormat) -> Option<Self> {
         let value = str::from_utf8(value).ok()?;
         Some(Self { hash: IdHash::of(&decode(value, format)?), value: value.to_owned(), format })
@@ -60,11 +60,8 @@ impl Ticket {
 }
 
 /// Each `name=value` of a request, as its name, its value and the whole.
-fn pairs(headers: &HeaderMap) -> impl Iterator<Item = (&[u8], &[u8], &[u8])> {
-    let pairs = headers
-        .get_all(header::COOKIE)
-        .into_iter()
-        .flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
+fn pairs(request: &Head) -> impl Iterator<Item = (&[u8], &[u8], &[u8])> {
+    let pairs = request.all(Name::Cookie).flat_map(|line| line.split(|&byte| byte == b';'));
     pairs.map(<[u8]>::trim_ascii).filter(|pair| !pair.is_empty()).map(|pair| {
         let (name, value) =
             pair.split_at(pair.iter().position(|&byte| byte == b'=').unwrap_or(pair.len()));
@@ -93,116 +90,111 @@ fn could_carry(pair: &[u8], cookie: &[u8]) -> bool {
 /// What a request says about its session.
 #[derive(Default)]
 pub struct Presented {
-    pub tickets: SmallVec<Ticket, 1>,
+    pub cookies: SmallVec<SessionCookie, 1>,
     pub in_url: bool,
     pub affinity: Option<u64>,
-    /// The request can go on as it is, provided that its one ticket is kept.
+    /// The request can go on as it is, provided that its one cookie is kept.
     pub is_plain: bool,
 }
 
-pub fn presented(
-    headers: &HeaderMap,
-    uri: &Uri,
-    settings: &Sessions,
-    affinity_cookie: &str,
-) -> Presented {
+pub fn presented(request: &Head, settings: &Sessions, affinity_cookie: &str) -> Presented {
     let (mut found, mut carriers) = (Presented::default(), 0);
-    for (name, value, pair) in pairs(headers) {
+    for (name, value, pair) in pairs(request) {
         if name == affinity_cookie.as_bytes() {
             found.affinity =
                 str::from_utf8(value).ok().and_then(|value| u64::from_str_radix(value, 16).ok());
         }
         if could_carry(pair, settings.cookie.as_bytes()) {
             carriers += 1;
-            found.tickets.extend(
-                Ticket::parse(value, settings.cookie_format)
+            found.cookies.extend(
+                SessionCookie::parse(value, settings.cookie_format)
                     .filter(|_| name == settings.cookie.as_bytes() && carriers <= 8),
             );
         }
     }
-    let in_url = split_target(uri, &settings.cookie).map(|(_, id)| id);
-    found.is_plain = carriers == found.tickets.len() && carriers <= 1 && in_url.is_none();
-    if let Some(id) = in_url.filter(|_| settings.ids_in_url && found.tickets.is_empty()) {
-        found.tickets.extend(Ticket::parse(id.as_bytes(), settings.cookie_format));
+    let in_url = split_target(request, &settings.cookie).map(|(_, id)| id);
+    found.is_plain = carriers == found.cookies.len() && carriers <= 1 && in_url.is_none();
+    if let Some(id) = in_url.filter(|_| settings.ids_in_url && found.cookies.is_empty()) {
+        found.cookies.extend(SessionCookie::parse(id, settings.cookie_format));
         found.in_url = true;
     }
     found
 }
 
 /// If the target carries ids, as `;jsessionid=` or as a parameter named like the cookie: the target without them, and the last of them.
-fn split_target(uri: &Uri, cookie: &str) -> Option<(String, CompactString)> {
-    fn id_in<'a>(parameter: &'a str, names: &[&str]) -> Option<&'a str> {
-        let (name, value) = parameter.split_once('=')?;
-        let name = percent_decode_str(name).decode_utf8_lossy();
-        names.iter().any(|wanted| name.eq_ignore_ascii_case(wanted)).then_some(value)
+fn split_target<'a>(request: &'a Head, cookie: &str) -> Option<(Vec<u8>, &'a [u8])> {
+    fn id_in<'a>(parameter: &'a [u8], names: &[&str]) -> Option<&'a [u8]> {
+        let (name, value) = parameter.split_at(memchr::memchr(b'=', parameter)?);
+        let name = Cow::from(percent_decode(name));
+        names
+            .iter()
+            .any(|wanted| name.eq_ignore_ascii_case(wanted.as_bytes()))
+            .then_some(&value[1..])
     }
-    let in_query = || uri.query().into_iter().flat_map(|query| query.split('&'));
-    if !uri.path().contains(';')
+    let in_query =
+        || request.query().into_iter().flat_map(|query| query.split(|&byte| byte == b'&'));
+    if !request.path().contains(&b';')
         && !in_query().any(|parameter| id_in(parameter, &[cookie]).is_some())
     {
         return None;
     }
     let mut id = None;
-    let mut keep = |parameter: &str, names: &[&str]| {
-        id_in(parameter, names).map(|found| id = Some(found.into())).is_none()
+    let mut keep = |parameter: &'a [u8], names: &[&str]| {
+        id_in(parameter, names).map(|found| id = Some(found)).is_none()
     };
     let query: Vec<_> = in_query().filter(|parameter| keep(parameter, &[cookie])).collect();
-    let segments = uri.path().split('/').map(|segment| {
-        let parts = segment
-            .split(';')
-            .enumerate()
-            .filter(|&(index, part)| index == 0 || keep(part, &[cookie, "jsessionid"]));
-        parts.map(|(_, part)| part).collect::<Vec<_>>().join(";")
+    let segments = request.path().split(|&byte| byte == b'/').map(|segment| {
+        let parts = segment.split(|&byte| byte == b';').enumerate();
+        let kept = parts.filter(|&(index, part)| index == 0 || keep(part, &[cookie, "jsessionid"]));
+        kept.map(|(_, part)| part).collect::<Vec<_>>().join(&b';')
     });
-    let path = segments.collect::<Vec<_>>().join("/");
-    Some((if query.is_empty() { path } else { format!("{path}?{}", query.join("&")) }, id?))
+    let mut target = segments.collect::<Vec<_>>().join(&b'/');
+    if !query.is_empty() {
+        target.push(b'?');
+        target.extend(query.join(&b'&'));
+    }
+    Some((target, id?))
 }
 
-/// Removes every id from a request, and puts in the one given.
+/// Removes every id from a request, and puts in the one that was checked.
 pub fn present(
-    headers: &mut HeaderMap,
-    uri: &mut Uri,
+    request: &mut Head,
     settings: &Sessions,
-    ticket: Option<&Ticket>,
+    checked: Option<&SessionCookie>,
     in_url: bool,
 ) {
     let own =
-        ticket.filter(|_| !in_url).map(|ticket| format!("{}={}", settings.cookie, ticket.value));
-    let others = pairs(headers)
+        checked.filter(|_| !in_url).map(|checked| format!("{}={}", settings.cookie, checked.value));
+    let others = pairs(request)
         .map(|(.., pair)| pair)
         .filter(|pair| !could_carry(pair, settings.cookie.as_bytes()));
     let line = own.iter().map(String::as_bytes).chain(others).collect::<Vec<_>>().join(&b"; "[..]);
-    match HeaderValue::try_from(line) {
-        Ok(line) if !line.is_empty() => drop(headers.insert(header::COOKIE, line)),
-        _ => drop(headers.remove(header::COOKIE)),
+    request.remove(Name::Cookie);
+    if !line.is_empty() {
+        request.add(Name::Cookie, &line);
     }
-    let Some((mut target, _)) = split_target(uri, &settings.cookie) else { return };
-    if let Some(ticket) =
-        ticket.filter(|ticket| in_url && !ticket.value.contains(['/', '?', '#', '&']))
+    let Some((mut target, _)) = split_target(request, &settings.cookie) else { return };
+    if let Some(checked) =
+        checked.filter(|checked| in_url && !checked.value.contains(['/', '?', '#', '&']))
     {
-        let name = if settings.cookie == "JSESSIONID" { "jsessionid" } else { &settings.cookie };
-        match uri.path().contains(';') {
-            true => target.insert_str(
-                target.find('?').unwrap_or(target.len()),
-                &format!(";{name}={}", ticket.value),
-            ),
-            false => {
-                target += &format!(
-                    "{}{}={}",
-                    if target.contains('?') { '&' } else { '?' },
-                    settings.cookie,
-                    ticket.value
-                )
-            }
+        let query = memchr::memchr(b'?', &target);
+        if request.path().contains(&b';') {
+            let name =
+                if settings.cookie == "JSESSIONID" { "jsessionid" } else { &settings.cookie };
+            let end = query.unwrap_or(target.len());
+            target.splice(end..end, format!(";{name}={}", checked.value).into_bytes());
+        } else {
+            target.push(if query.is_some() { b'&' } else { b'?' });
+            target.extend(format!("{}={}", settings.cookie, checked.value).bytes());
         }
     }
-    *uri = target.parse().unwrap_or_default();
+    request.set_target(&target);
 }
 
 /// What a `Set-Cookie` does to the session.
 pub enum Issued {
     /// With the header that says so.
-    Id(Ticket, String),
+    Id(SessionCookie, String),
     Expiry(String),
 }
 
@@ -221,17 +213,14 @@ impl Issued {
             return Some(Self::Expiry(line.to_owned()));
         }
         Some(Self::Id(
-            Ticket::parse(cookie.value().as_bytes(), settings.cookie_format)?,
+            SessionCookie::parse(cookie.value().as_bytes(), settings.cookie_format)?,
             line.to_owned(),
         ))
     }
 
     /// A response may end one cookie and set another, with a different path. The one that it sets counts.
-    pub fn find(headers: &HeaderMap, settings: &Sessions) -> Option<Self> {
-        let lines = headers
-            .get_all(header::SET_COOKIE)
-            .into_iter()
-            .filter_map(|line| str::from_utf8(line.as_bytes()).ok());
+    pub fn find(answer: &Head, settings: &Sessions) -> Option<Self> {
+        let lines = answer.all(Name::SetCookie).filter_map(|line| str::from_utf8(line).ok());
         lines
             .filter_map(|line| Self::parse(line, settings))
             .max_by_key(|issued| matches!(issued, Self::Id(..)))
@@ -258,10 +247,13 @@ mod tests {
             (CookieFormat::Base64, "YQ==", "a"),
             (CookieFormat::Express, "s%3Aab-c_d.Sig%2Fna%2Bture", "ab-c_d"),
         ] {
-            assert_eq!(Ticket::parse(value.as_bytes(), format).unwrap().id(), id);
+            assert_eq!(SessionCookie::parse(value.as_bytes(), format).unwrap().id(), id);
         }
         for value in ["", "a:b", "a b", "{a}", "a%3Ab", "a%0Ab"] {
-            assert!(Ticket::parse(value.as_bytes(), CookieFormat::Plain).is_none(), "{value}");
+            assert!(
+                SessionCookie::parse(value.as_bytes(), CookieFormat::Plain).is_none(),
+                "{value}"
+            );
         }
     }
 
@@ -273,14 +265,17 @@ mod tests {
             cookies in vec("(a=1|SIDEGATE_shop=1|b=\"x|,| |;|; |JSESSIONID=EVIL|jsessionid = EVIL){0,3}", 0..4),
             target in "/(a|/|;b=1|;jsessionid=EVIL|;JSessionID=EVIL){0,5}(\\?(c=1|JSESSIONID=EVIL)(&d=2|&JSESSIONID=EVIL)?)?",
         ) {
-            let (settings, mut headers, mut uri) = (Sessions::default(), HeaderMap::new(), target.parse::<Uri>().unwrap());
-            cookies.iter().for_each(|line| _ = headers.append(header::COOKIE, line.parse().unwrap()));
-            headers.append(header::COOKIE, "JSESSIONID=GOOD".parse().unwrap());
-            if !presented(&headers, &uri, &settings, "SIDEGATE_shop").is_plain {
-                present(&mut headers, &mut uri, &settings, Ticket::parse(b"GOOD", CookieFormat::Plain).as_ref(), false);
+            let settings = Sessions::default();
+            let mut request = Head::request(http::Method::GET, target.as_bytes());
+            for line in cookies.iter().map(String::as_str).chain(["JSESSIONID=GOOD"]) {
+                request.add(Name::Cookie, line.as_bytes());
             }
-            let line = headers.get_all(header::COOKIE).iter().map(|line| line.to_str().unwrap()).collect::<Vec<_>>().join(";").replace(" = ", "=");
-            prop_assert!(line.contains("JSESSIONID=GOOD") && !uri.to_string().contains("EVIL"), "{line} {uri}");
+            if !presented(&request, &settings, "SIDEGATE_shop").is_plain {
+                present(&mut request, &settings, SessionCookie::parse(b"GOOD", CookieFormat::Plain).as_ref(), false);
+            }
+            let uri = str::from_utf8(request.target()).unwrap();
+            let line = request.all(Name::Cookie).map(|line| str::from_utf8(line).unwrap()).collect::<Vec<_>>().join(";").replace(" = ", "=");
+            prop_assert!(line.contains("JSESSIONID=GOOD") && !uri.contains("EVIL"), "{line} {uri}");
             prop_assert!(!line.split([';', ',', ' ', '"']).any(|pair| pair.to_uppercase().starts_with("JSESSIONID=EVIL")), "{line}");
         }
     }

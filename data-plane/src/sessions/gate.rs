@@ -1,51 +1,52 @@
 //! Decides whether a request's session lets it in.
 
-use std::{net::IpAddr, rc::Rc, time::Instant};
-
-use http::{HeaderName, HeaderValue, Uri, request::Parts};
 use sidegate_proto::{LookUpRequest, SessionState, Standing};
 use sidegate_shared::{
-    path::CanonicalPath,
-    policy::{Access, Sessions},
+    policy::Access,
     sessions::{Grants, Login, Session},
 };
 
 use super::{
-    Guest, Page,
-    cookies::{self, Issued, Ticket},
-    desk::BRIEF,
+    Gate, LocalSessions, Page, RequestSession,
+    client::BRIEF,
+    cookies::{self, Issued, SessionCookie},
 };
-use crate::{metrics::Bound, request::refusal::Refusal, snapshot::Policy, worker::Worker};
+use crate::{
+    decide::{Facts, refusal::Refusal},
+    report::metrics::Bound,
+    wire::{Head, Name},
+};
 
-static X_SIDEGATE_USER: HeaderName = HeaderName::from_static("x-sidegate-user");
+impl Gate {
+    pub(super) fn no_session(&self) -> Refusal<'_> {
+        Refusal::NoSession(self.settings.login_redirect.as_ref().map(|to| &to.location))
+    }
+}
 
-impl<'a> Guest<'a> {
-    pub async fn admit(
-        worker: &'a Rc<Worker>,
-        policy: &'a Policy,
-        settings: &'a Sessions,
-        head: &Parts,
-        client: IpAddr,
-        now: Instant,
-    ) -> Result<Self, Refusal> {
-        let path = CanonicalPath::parse(head.uri.path());
-        let access = path.select(|path| settings.access(&head.method, path))?;
-        let presented =
-            cookies::presented(&head.headers, &head.uri, settings, &policy.affinity_cookie);
-        let desk = &worker.sidecar.sessions;
-        let fresh = desk.is_fresh(now, settings.stale_for.0);
+impl LocalSessions {
+    /// It waits only for a session that is not in the snapshot.
+    pub async fn admit<'a>(
+        &'a self,
+        gate: &'a Gate,
+        facts: &Facts<'_>,
+    ) -> Result<RequestSession<'a>, Refusal<'a>> {
+        let settings = &gate.settings;
+        let now = facts.time.instant;
+        let access = facts.select(|request| settings.access(request))?;
+        let presented = cookies::presented(facts.head, settings, &gate.affinity_cookie);
+        let fresh = self.client.is_fresh(now, settings.stale_for.0);
         // Of several ids a live one is taken, or else the first that is not dead.
-        let known = presented.tickets.into_iter().map(|ticket| {
-            let session = if desk.has_ended(ticket.hash) {
+        let known = presented.cookies.into_iter().map(|cookie| {
+            let session = if self.client.has_ended(cookie.hash) {
                 Some(Session::Dead)
             } else {
-                worker.session(ticket.hash)
+                self.get(cookie.hash)
             };
-            (ticket, session.filter(|session| fresh || *session == Session::Dead))
+            (cookie, session.filter(|session| fresh || *session == Session::Dead))
         });
-        let known = known.map(|(ticket, session)| {
-            let is_login = matches!(&session, Some(Session::Live(login)) if ticket.is_signed(&login.grants.signatures));
-            (ticket, session, is_login)
+        let known = known.map(|(cookie, session)| {
+            let is_login = matches!(&session, Some(Session::Live(login)) if cookie.is_signed(&login.grants.signatures));
+            (cookie, session, is_login)
         });
         let chosen =
             known.min_by_key(|(_, session, is_login)| (!is_login, *session == Some(Session::Dead)));
@@ -55,13 +56,12 @@ impl<'a> Guest<'a> {
             Access::Public => Page::Public,
             _ => Page::Gated,
         };
-        let mut guest = Self {
-            worker,
-            policy,
-            settings,
-            client,
+        let mut session = RequestSession {
+            local: self,
+            gate,
+            client: facts.origin.client,
             page,
-            ticket: None,
+            cookie: None,
             login: None,
             in_url: presented.in_url,
             is_plain: presented.is_plain,
@@ -70,68 +70,66 @@ impl<'a> Guest<'a> {
             needs_reload: false,
             owes_logout: false,
         };
-        if let Some((ticket, session, is_login)) = chosen {
-            let hash = ticket.hash;
-            guest.ticket = Some(ticket);
-            match session {
-                _ if settings.key.is_none() => return Ok(guest),
+        if let Some((cookie, known, is_login)) = chosen {
+            let hash = cookie.hash;
+            session.cookie = Some(cookie);
+            match known {
+                _ if settings.key.is_none() => return Ok(session),
                 // The secret may have changed just now, and the control plane knows.
-                Some(Session::Live(_)) if !is_login => Box::pin(guest.confirm(None)).await,
-                Some(Session::Live(login)) if desk.has_been_idle(hash, now) => {
-                    Box::pin(guest.confirm(Some(login))).await;
-                    if guest.login.is_some() {
-                        desk.note_use(hash);
+                Some(Session::Live(_)) if !is_login => Box::pin(session.confirm(None)).await,
+                Some(Session::Live(login)) if self.client.has_been_idle(hash, now) => {
+                    Box::pin(session.confirm(Some(login))).await;
+                    if session.login.is_some() {
+                        self.client.note_use(hash);
                     }
                 }
-                Some(Session::Live(login)) => guest.login = Some(login),
-                Some(Session::Dead) => guest.strip(),
+                Some(Session::Live(login)) => session.login = Some(login),
+                Some(Session::Dead) => session.strip(),
                 // Anonymous sessions hold carts and CSRF tokens, and pass without a look-up.
-                None if page == Page::Public => return Ok(guest),
-                unsure => Box::pin(guest.look_up(unsure.is_some())).await?,
+                None if page == Page::Public => return Ok(session),
+                unsure => Box::pin(session.look_up(unsure.is_some())).await?,
             }
-            worker.count_session(
-                guest.login.is_some(),
-                (guest.login.is_some() && guest.new_cookie.is_none()).then_some(hash),
+            self.count(
+                session.login.is_some(),
+                (session.login.is_some() && session.new_cookie.is_none()).then_some(hash),
             );
         }
 
-        match &guest.login {
-            None if access.needs_login() => Err(Refusal::NoSession(
-                settings.login_redirect.as_ref().map(|to| to.location.clone()),
-            )),
+        match &session.login {
+            None if access.needs_login() => Err(gate.no_session()),
             Some(login)
-                if !path.select(|path| access.admits(&login.grants.permissions, path))? =>
+                if !facts.path.select(|path| access.admits(&login.grants.permissions, path))? =>
             {
-                Err(Refusal::Denied(
-                    settings.denied_redirect.as_ref().map(|to| to.location.clone()),
-                ))
+                Err(Refusal::Denied(settings.denied_redirect.as_ref().map(|to| &to.location)))
             }
-            _ => Ok(guest),
+            _ => Ok(session),
         }
     }
+}
 
+impl RequestSession<'_> {
     /// Misses are not cached, because the request after a login outruns any push. Only ids that were really issued ask for free.
     pub(super) async fn ask(&self, id: String, free: bool) -> Option<Standing> {
-        let (sidecar, request) =
-            (&self.worker.sidecar, &LookUpRequest { service: self.policy.name.clone(), id });
-        if !free && !sidecar.limiter.take_look_up(self.client) {
-            sidecar.metrics.bound_reached(Bound::SessionLookUps);
+        let request = &LookUpRequest { service: self.gate.service.clone(), id };
+        if !free && !self.local.limiter.take_look_up(self.client) {
+            self.local.metrics.bound_reached(Bound::SessionLookUps);
             return None;
         }
-        let standing = sidecar
-            .sessions
+        let standing = self
+            .local
+            .client
             .call(BRIEF, |mut line| async move { line.look_up(request.clone()).await })
             .await
             .ok()?;
         if !free && standing.state() == SessionState::Live {
-            sidecar.limiter.return_look_up(self.client);
+            self.local.limiter.return_look_up(self.client);
         }
         Some(standing)
     }
 
     /// Asks about an id that the snapshot has. With no answer, what the snapshot says stands.
     async fn confirm(&mut self, known: Option<Login>) {
-        let id = self.ticket.as_ref().map_or_default(Ticket::id);
+        let id = self.cookie.as_ref().map_or_default(SessionCookie::id);
         match (self.ask(id, known.is_some()).await, known) {
             (Some(standing), _) => self.take_if_signed(standing),
             (None, Some(login)) => self.login = Some(login),
@@ -140,15 +138,18 @@ impl<'a> Guest<'a> {
     }
 
     fn take_if_signed(&mut self, standing: Standing) {
-        if self.ticket.as_ref().is_some_and(|ticket| ticket.is_signed(&standing.signatures)) {
+        if self.cookie.as_ref().is_some_and(|cookie| cookie.is_signed(&standing.signatures)) {
             self.take_standing(standing);
         } else {
             self.strip();
         }
     }
 
-    async fn look_up(&mut self, has_moved: bool) -> Result<(), Refusal> {
-        match self.ask(self.ticket.as_ref().map(Ticket::id).unwrap_or_default(), has_moved).await {
+    async fn look_up(&mut self, has_moved: bool) -> Result<(), Refusal<'static>> {
+        match self
+            .ask(self.cookie.as_ref().map(SessionCookie::id).unwrap_or_default(), has_moved)
+            .await
+        {
             Some(standing) => self.take_if_signed(standing),
             // Without its successor, the app would answer a moved id with a new session, and so log the user out.
             None if self.page == Page::Gated || (has_moved && self.page != Page::Logout) => {
@@ -172,30 +173,30 @@ impl<'a> Guest<'a> {
             SessionState::Moved | SessionState::Dead => self.strip(),
         }
         if let Some(pointer) = standing.moved {
-            let Some(Issued::Id(ticket, line)) = Issued::parse(&pointer.set_cookie, self.settings)
+            let Some(Issued::Id(cookie, line)) =
+                Issued::parse(&pointer.set_cookie, &self.gate.settings)
             else {
                 return self.strip();
             };
-            (self.ticket, self.new_cookie, self.affinity) =
-                (Some(ticket), Some(line), Some(pointer.upstream));
+            (self.cookie, self.new_cookie, self.affinity) =
+                (Some(cookie), Some(line), Some(pointer.upstream));
             (self.is_plain, self.needs_reload) = (false, true);
         }
     }
 
     /// With no id, the app issues a new one.
     fn strip(&mut self) {
-        (self.ticket, self.login, self.is_plain) = (None, None, false);
+        (self.cookie, self.login, self.is_plain) = (None, None, false);
     }
 
     /// Gives a request for the upstream exactly the id that was checked, and its user.
-    pub fn present(&self, headers: &mut http::HeaderMap, uri: &mut Uri) {
-        if !self.is_plain && self.settings.key.is_some() {
-            cookies::present(headers, uri, self.settings, self.ticket.as_ref(), self.in_url);
+    pub fn present(&self, request: &mut Head) {
+        if !self.is_plain && self.gate.settings.key.is_some() {
+            cookies::present(request, &self.gate.settings, self.cookie.as_ref(), self.in_url);
         }
-        if let Some(user) =
-            self.user().and_then(|user| HeaderValue::from_bytes(user.as_bytes()).ok())
-        {
-            headers.insert(&X_SIDEGATE_USER, user);
+        request.remove(Name::XSidegateUser);
+        if let Some(user) = self.user() {
+            request.add(Name::XSidegateUser, user.as_bytes());
         }
     }
 

@@ -1,45 +1,30 @@
 //! Finds out whether a server holds a session, and whether it has restarted since.
-//!
-//! A restart makes a server forget its sessions without a word. So the sidecar keeps one
-//! session of its own there, a canary. When that is forgotten, so are all the others.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
-use http::{HeaderMap, HeaderValue, header};
 use sidegate_shared::{policy::Sessions, sessions::IdHash};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::cookies::{Issued, Ticket};
-use crate::upstream::{
-    checks::fetch,
-    server::{Server, clock_ms},
+use super::cookies::{Issued, SessionCookie};
+use crate::{
+    upstream::{
+        checks::fetch,
+        server::{Server, clock_ms},
+    },
+    wire::{Head, Name},
 };
 
-/// A redeploy leaves connections open, so the canary is also checked this often.
-const CANARY_MS: u64 = 2000;
 /// A server may time a session out by itself, so what is known of one lapses after this.
 const HELD_MS: u64 = 5 * 60 * 1000;
 const WAYS: usize = 8;
 const SETS: usize = 1 << 17;
 
-#[derive(Default)]
-pub struct Canary {
-    /// How many connections were opened to the server, and how many of them before the last check began.
-    pub connections: AtomicU64,
-    checked_connections: AtomicU64,
-    checked_ms: AtomicU64,
-    /// Rises with each restart; 0 until the server has issued a canary.
-    life: AtomicU64,
-    /// Its cookie, and the headers that it was issued under.
-    session: tokio::sync::Mutex<Option<(Ticket, HeaderMap)>>,
-}
-
 pub enum Probed {
     Known,
-    Issued(Ticket, String),
+    Issued(SessionCookie, String),
 }
 
 pub enum Trouble {
@@ -48,38 +33,35 @@ pub enum Trouble {
     Misbehaves(String),
 }
 
-/// Asks the handover page whether the server knows a ticket.
+/// Asks the handover page whether the server knows a cookie.
 pub async fn probe(
     server: &Server,
     settings: &Sessions,
     http2: bool,
-    context: &HeaderMap,
-    ticket: Option<&Ticket>,
+    context: &Head,
+    cookie: Option<&SessionCookie>,
     timeout: Duration,
 ) -> Result<Probed, Trouble> {
     let Some(path) = &settings.handover_path else { return Ok(Probed::Known) };
-    let mut headers = context.clone();
-    headers.extend(
-        ticket
-            .and_then(|ticket| {
-                HeaderValue::try_from(format!("{}={}", settings.cookie, ticket.value)).ok()
-            })
-            .map(|line| (header::COOKIE, line)),
-    );
-    let answer = fetch(server, path, headers, http2, timeout)
+    let mut request = context.clone();
+    request.set_target(path.as_str().as_bytes());
+    if let Some(cookie) = cookie {
+        request.add(Name::Cookie, format!("{}={}", settings.cookie, cookie.value).as_bytes());
+    }
+    let answer = fetch(server, request, http2, timeout)
         .await
         .map_err(|error| Trouble::Unreachable(format!("{error:#}")))?;
-    match Issued::find(&answer.headers, settings) {
+    match Issued::find(&answer, settings) {
         _ if !answer.status.is_success() => {
             Err(Trouble::Misbehaves(format!("{path} answered {}", answer.status)))
         }
         Some(Issued::Id(issued, line))
-            if ticket.is_none_or(|ticket| ticket.hash != issued.hash) =>
+            if cookie.is_none_or(|cookie| cookie.hash != issued.hash) =>
         {
             Ok(Probed::Issued(issued, line))
         }
         Some(Issued::Expiry(_)) => Err(Trouble::Misbehaves(format!("{path} ends the session"))),
-        _ if ticket.is_none() => Err(Trouble::Misbehaves(format!(
+        _ if cookie.is_none() => Err(Trouble::Misbehaves(format!(
             "{path} creates no session: it must set the cookie {}",
             settings.cookie
         ))),
@@ -87,57 +69,41 @@ pub async fn probe(
     }
 }
 
-impl Canary {
-    fn has_new_connections(&self) -> bool {
-        self.checked_connections.load(Relaxed) < self.connections.load(Relaxed)
+/// Returns once a check of the server's canary that began after every connection that is open now has ended.
+pub async fn check_canary(
+    server: &Server,
+    settings: &Sessions,
+    http2: bool,
+    context: &Head,
+    timeout: Duration,
+) -> Result<(), Trouble> {
+    let canary = &server.canary;
+    let needed = canary.connections();
+    let mut session = match canary.session.try_lock() {
+        Ok(session) => session,
+        Err(_) if canary.covers(needed) => return Ok(()),
+        Err(_) => tokio::time::timeout(timeout, canary.session.lock())
+            .await
+            .map_err(|_| Trouble::Unreachable("no answer in time".to_owned()))?,
+    };
+    if !canary.is_due(needed, clock_ms()) {
+        return Ok(());
     }
-
-    pub fn is_due(&self, now_ms: u64) -> bool {
-        self.has_new_connections() || self.checked_ms.load(Relaxed) + CANARY_MS < now_ms
-    }
-
-    pub fn life(&self) -> u64 {
-        self.life.load(Relaxed)
-    }
-
-    /// Returns once a check that began after every connection that is open now has ended.
-    pub async fn check(
-        &self,
-        server: &Server,
-        settings: &Sessions,
-        http2: bool,
-        context: &HeaderMap,
-        timeout: Duration,
-    ) -> Result<(), Trouble> {
-        let needed = self.connections.load(Relaxed);
-        let mut session = match self.session.try_lock() {
-            Ok(session) => session,
-            Err(_) if !self.has_new_connections() => return Ok(()),
-            Err(_) => tokio::time::timeout(timeout, self.session.lock())
-                .await
-                .map_err(|_| Trouble::Unreachable("no answer in time".to_owned()))?,
-        };
-        if self.checked_connections.load(Relaxed) >= needed
-            && self.checked_ms.load(Relaxed) + CANARY_MS >= clock_ms()
-        {
-            return Ok(());
+    let connections = canary.connections();
+    let cookie = session
+        .as_ref()
+        .and_then(|(value, _)| SessionCookie::parse(value.as_bytes(), settings.cookie_format));
+    let context = session.as_ref().map_or(context, |(_, own)| own);
+    if let Probed::Issued(cookie, _) =
+        probe(server, settings, http2, context, cookie.as_ref(), timeout).await?
+    {
+        if canary.begin_life() {
+            tracing::info!("upstream {} has forgotten its sessions", server.address);
         }
-        let (connections, (ticket, context)) = (
-            self.connections.load(Relaxed),
-            session.as_ref().map_or((None, context), |(ticket, own)| (Some(ticket), own)),
-        );
-        if let Probed::Issued(ticket, _) =
-            probe(server, settings, http2, context, ticket, timeout).await?
-        {
-            if self.life.fetch_add(1, Relaxed) > 0 {
-                tracing::info!("upstream {} has forgotten its sessions", server.address);
-            }
-            *session = Some((ticket, context.clone()));
-        }
-        self.checked_connections.store(connections, Relaxed);
-        self.checked_ms.store(clock_ms(), Relaxed);
-        Ok(())
+        *session = Some((cookie.value, context.clone()));
     }
+    canary.checked(connections, clock_ms());
+    Ok(())
 }
 
 /// Which servers are known to hold which sessions, in fixed space. What it forgets is asked again.

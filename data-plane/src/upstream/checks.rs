@@ -1,17 +1,24 @@
-//! Requests of the sidecar's own, each on a connection of its own, and the health checks made of them.
+//! Requests of the sidecar's own, each on a connection of its own: health checks, and probes of a server that is late.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Poll, ready},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
-use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Request, header, response::Parts, uri::PathAndQuery};
-use http_body_util::{BodyExt, Empty};
-use hyper::client::conn::http2;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use http::Method;
 use sidegate_shared::policy::Health;
 
-use super::{http1, server::Server};
-use crate::request::headers::address_to;
+use super::{
+    link::Link,
+    server::{Server, clock_ms},
+};
+use crate::wire::{Head, Name};
+
+/// For this long an answer shows that a server is alive, and a probe's result stands.
+const RECENT_MS: u64 = 1000;
 
 pub async fn run(server: Arc<Server>, health: Health, http2: bool) {
     // A server that fails its very first check has earned no patience.
@@ -36,42 +43,83 @@ pub async fn run(server: Arc<Server>, health: Health, http2: bool) {
 }
 
 async fn check(server: &Server, health: &Health, http2: bool) -> Result<()> {
-    let headers = health.host.iter().map(|host| (header::HOST, host.clone())).collect();
-    let status = fetch(server, &health.path, headers, http2, health.timeout.0).await?.status;
+    let status = fetch(server, health_request(health), http2, health.timeout.0).await?.status;
     ensure!(status.is_success() || status.is_redirection(), "it answered {status}");
     Ok(())
 }
 
-/// GETs a path, and returns once the whole answer has come.
-pub async fn fetch(
+fn health_request(health: &Health) -> Head {
+    let mut request = Head::request(Method::GET, health.path.as_str().as_bytes());
+    if let Some(host) = &health.host {
+        request.add(Name::Host, host.as_bytes());
+    }
+    request
+}
+
+/// A request that was sent at `sent_ms` has timed out. Anyone can ask for a slow page, so that alone says
+/// nothing: the server is dead only if a probe fails too. One is sent if the request could go elsewhere,
+/// or if the server has long been silent.
+pub async fn is_dead(
     server: &Server,
-    path: &PathAndQuery,
-    headers: HeaderMap,
+    sent_ms: u64,
+    could_resend: bool,
     http2: bool,
     timeout: Duration,
-) -> Result<Parts> {
-    let (mut head, ()) = Request::get(path.clone()).body(())?.into_parts();
-    head.headers = headers;
-    head.headers.entry(header::HOST).or_insert(server.host.clone());
-    head.headers.insert(header::USER_AGENT, HeaderValue::from_static("sidegate"));
-    address_to(&mut head, server, http2, false).ok().context("the host is not valid")?;
-    let mut request = Request::from_parts(head, Empty::<Bytes>::new());
+) -> bool {
+    let is_silent = || server.last_answer_ms() <= sent_ms;
+    let must_know = match is_silent() {
+        true => server.count_timeout() || could_resend,
+        false => could_resend && server.last_answer_ms() + RECENT_MS < clock_ms(),
+    };
+    let is_dead = must_know && !answers_probe(server, http2, timeout).await;
+    if is_dead && is_silent() {
+        server.eject(&"it does not answer in time");
+    }
+    is_dead
+}
+
+/// Any answer will do. Requests that time out together share one probe.
+async fn answers_probe(server: &Server, http2: bool, timeout: Duration) -> bool {
+    let mut last = server.last_probe.lock().await;
+    if let Some((_, answered)) = last.filter(|(ended_ms, _)| ended_ms + RECENT_MS > clock_ms()) {
+        return answered;
+    }
+    let request =
+        server.health.as_ref().map_or_else(|| Head::request(Method::OPTIONS, b"/"), health_request);
+    let answered = fetch(server, request, http2, timeout).await.is_ok();
+    *last = Some((clock_ms(), answered));
+    answered
+}
+
+/// Sends a request with no body, and returns once the whole answer has come.
+pub async fn fetch(
+    server: &Server,
+    mut request: Head,
+    http2: bool,
+    timeout: Duration,
+) -> Result<Head> {
+    if !request.has(Name::Host) {
+        request.add(Name::Host, server.host.as_bytes());
+    }
+    request.add(Name::UserAgent, b"sidegate");
+    request.add(Name::Connection, b"close");
     let exchange = async {
-        let socket = TokioIo::new(server.dialer.dial(http2, std::convert::identity).await?);
-        // Each connection's task ends when its sender and its answer are dropped.
-        let response = if http2 {
-            let (mut sender, connection) = http2::handshake(TokioExecutor::new(), socket).await?;
-            tokio::spawn(connection);
-            sender.send_request(request).await?
-        } else {
-            request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-            let (mut sender, connection) = http1::dialect(server).handshake(socket).await?;
-            tokio::spawn(connection);
-            sender.send_request(request).await?
-        };
-        let (head, mut body) = response.into_parts();
-        while body.frame().await.transpose()?.is_some() {}
-        Ok(head)
+        let mut link = Link::open(&server.dialer, http2, None).await?;
+        let channel = link.channel();
+        channel.put_request(&request)?;
+        poll_fn(|cx| channel.poll_flush(cx)).await?;
+        let mut answer = poll_fn(|cx| channel.poll_answer(cx)).await?;
+        while answer.is_interim() {
+            answer = poll_fn(|cx| channel.poll_answer(cx)).await?;
+        }
+        poll_fn(|cx| {
+            while !ready!(channel.poll_piece(cx, usize::MAX))?.is_end() {
+                channel.release(true);
+            }
+            Poll::Ready(anyhow::Ok(()))
+        })
+        .await?;
+        Ok(answer)
     };
     tokio::time::timeout(timeout, exchange).await.context("no answer in time")?
 }

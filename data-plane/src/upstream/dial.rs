@@ -1,13 +1,6 @@
 //! Opens connections to a server: TCP or a Unix socket, with or without TLS.
 
-use std::{
-    io::{self, ErrorKind, IoSlice},
-    net::SocketAddr,
-    path::PathBuf,
-    pin::Pin,
-    sync::Arc,
-    task::{self, Poll},
-};
+use std::{io, net::SocketAddr, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use rustls::{
@@ -16,18 +9,13 @@ use rustls::{
     pki_types::ServerName,
 };
 use sidegate_shared::{certificates, pinning::PinnedOrSigned, policy::UpstreamTls};
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::{TcpStream, UnixStream},
-};
+use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
-use tokio_util::either::Either;
 
-pub trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+use crate::transport::Socket;
 
-impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
-
-pub type Socket = Box<dyn Duplex>;
+/// What the kernel holds of an upload that a server is not reading. It would otherwise hold megabytes.
+const UNSENT_BYTES: u32 = 128 << 10;
 
 pub enum Dialer {
     Tcp(SocketAddr),
@@ -83,82 +71,22 @@ impl Dialer {
         }
     }
 
-    /// `wrap` goes around a TCP socket, and under TLS.
-    pub async fn dial<S: Duplex>(
-        &self,
-        http2: bool,
-        wrap: fn(TcpStream) -> S,
-    ) -> io::Result<impl Duplex + use<S>> {
-        let tcp = async |address| {
-            TcpStream::connect(address)
-                .await
-                .and_then(|socket| socket.set_nodelay(true).map(|()| wrap(socket)))
-        };
+    pub async fn dial(&self, http2: bool) -> io::Result<Socket> {
         Ok(match self {
-            Self::Tcp(address) => Either::Left(tcp(*address).await?),
-            Self::Unix(path) => Either::Right(Either::Left(UnixStream::connect(path).await?)),
+            Self::Tcp(address) => Socket::Tcp(connect(*address).await?),
+            Self::Unix(path) => Socket::Unix(Box::new(UnixStream::connect(path).await?)),
             Self::Tls(address, tls) => {
                 let connector = if http2 { &tls.http2 } else { &tls.http1 };
-                Either::Right(Either::Right(Box::new(
-                    connector.connect(tls.name.clone(), tcp(*address).await?).await?,
-                )))
+                let socket = connector.connect(tls.name.clone(), connect(*address).await?).await?;
+                Socket::Tls(Box::new(socket.into()))
             }
         })
     }
 }
 
-/// Lets HTTP/1 read the answer of a server that refuses an upload and closes without reading it.
-pub struct Forgiving(pub Socket);
-
-/// The read side has the answer, or else the error.
-fn unless_closed<T>(written: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
-    match written {
-        Poll::Ready(Err(error))
-            if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
-        {
-            Poll::Pending
-        }
-        other => other,
-    }
-}
-
-impl AsyncRead for Forgiving {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut task::Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(cx, buffer)
-    }
-}
-
-impl AsyncWrite for Forgiving {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut task::Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        unless_closed(Pin::new(&mut self.0).poll_write(cx, bytes))
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut task::Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        unless_closed(Pin::new(&mut self.0).poll_write_vectored(cx, slices))
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<()>> {
-        unless_closed(Pin::new(&mut self.0).poll_flush(cx))
-    }
-
-    /// The socket is dropped next, which closes it.
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut task::Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
+async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = TcpStream::connect(address).await?;
+    socket.set_nodelay(true)?;
+    socket2::SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_BYTES)?;
+    Ok(socket)
 }

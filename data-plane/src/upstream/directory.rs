@@ -1,18 +1,14 @@
-//! Turns a service's upstreams into servers. It resolves names, and keeps each server's health across policies.
+//! Turns a service's upstreams into servers. It keeps each server's health across policies.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{HashMap, HashSet},
     net::{IpAddr, SocketAddr},
     sync::{Arc, atomic::AtomicU64},
-    time::Duration,
 };
 
 use anyhow::{Context, Result};
-use futures_util::future::join_all;
-use sidegate_shared::{
-    policy::{self, Address, Health, Protocol, Service, UpstreamTls},
-    problems::Problems,
-};
+
+use sidegate_shared::policy::{self, Address, Health, Protocol, Service, UpstreamTls};
 use tokio_util::task::AbortOnDropHandle;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -20,14 +16,10 @@ use super::{
     balance::{Member, Pool},
     checks,
     dial::{Dialer, Tls},
+    names::{Answers, Names},
     server::Server,
 };
 use crate::listen::refuse_loop;
-
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// Addresses by host name. Sorted, so that sidecars agree whatever order DNS gives them in.
-pub type Answers = HashMap<String, BTreeSet<IpAddr>>;
 
 /// Servers with one key share their connections and their health.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -37,7 +29,7 @@ struct Key {
     tls: UpstreamTls,
     /// Of its `ca_file`. Connections that an older one vouched for are not used again.
     authority: Option<u64>,
-    title_case: bool,
+
     check: Option<(Health, bool)>,
 }
 
@@ -46,54 +38,27 @@ type Entry = (Arc<Server>, Option<Arc<AbortOnDropHandle<()>>>);
 pub struct Directory {
     /// Where the sidecar takes traffic.
     own: Vec<SocketAddr>,
+    pub names: Names,
+    /// Those that the servers were made from.
     answers: Answers,
     servers: HashMap<Key, Entry>,
-    /// What was learnt last could not be used yet.
-    is_behind: bool,
 }
 
 fn fingerprint(tls: &UpstreamTls) -> Option<u64> {
     Some(xxh3_64(&std::fs::read(tls.ca_file.as_ref()?).ok()?))
 }
 
-/// Looks up every name that a service uses. A name with no answer is left out.
-pub async fn resolve(service: &Service, problems: &Problems) -> Answers {
-    let hosts =
-        service.pools().into_iter().flat_map(|pool| pool.upstreams).filter_map(|upstream| {
-            match upstream.address {
-                Address::Tcp { host, .. } if host.parse::<IpAddr>().is_err() => Some(host),
-                _ => None,
-            }
-        });
-    let lookups = hosts.collect::<BTreeSet<_>>().into_iter().map(async |host| {
-        let found =
-            tokio::time::timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host((host.clone(), 0))).await;
-        let found = found.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        let found = problems.track(
-            &format!("dns {host}"),
-            &format!("cannot resolve {host}, so it keeps any addresses that it had"),
-            found,
-        )?;
-        Some((host, found.map(|address| address.ip()).collect()))
-    });
-    join_all(lookups).await.into_iter().flatten().collect()
-}
-
 impl Directory {
-    pub fn new(own: Vec<SocketAddr>) -> Self {
-        Self { own, answers: Answers::new(), servers: HashMap::new(), is_behind: false }
+    pub fn new(own: Vec<SocketAddr>, names: Names) -> Self {
+        Self { own, names, answers: Answers::new(), servers: HashMap::new() }
     }
 
-    /// Returns whether any name has other addresses than those in use.
-    pub fn learn(&mut self, answers: Answers) -> bool {
-        self.is_behind |=
-            answers.iter().any(|(host, addresses)| self.answers.get(host) != Some(addresses));
-        self.answers.extend(answers);
-        self.is_behind
-    }
-
-    pub fn has_new_authorities(&self) -> bool {
-        self.servers.keys().any(|key| fingerprint(&key.tls) != key.authority)
+    /// Whether a name has other addresses, or a file other authorities, than those in use.
+    pub fn is_behind(&self) -> bool {
+        let has_moved = |(name, addresses)| self.answers.get(name) != Some(addresses);
+        let in_use: HashSet<_> = self.servers.keys().map(|key| (&key.tls, key.authority)).collect();
+        self.names.answers().iter().any(has_moved)
+            || in_use.into_iter().any(|(tls, authority)| fingerprint(tls) != authority)
     }
 
     /// The service's pools, and the servers that they refer to. On an error nothing changes.
@@ -102,6 +67,7 @@ impl Directory {
         service: &Service,
         drained: &[String],
     ) -> Result<(Vec<Pool>, Vec<Arc<Server>>)> {
+        let answers = self.names.answers();
         let (mut pools, mut entries) = (Vec::new(), Vec::<(Key, Entry)>::new());
         for settings in service.pools() {
             let policy::Pool { balance, timeouts, protocol, .. } = settings;
@@ -116,7 +82,7 @@ impl Directory {
             };
             let authority = fingerprint(&settings.tls);
             for upstream in &settings.upstreams {
-                for resolved in self.addresses(&upstream.address) {
+                for resolved in addresses(&upstream.address, &answers) {
                     let check =
                         settings.health.clone().map(|health| (health, protocol == Protocol::Http2));
                     let key = Key {
@@ -124,7 +90,7 @@ impl Directory {
                         resolved,
                         tls: settings.tls.clone(),
                         authority,
-                        title_case: service.title_case_headers,
+
                         check,
                     };
                     let index = entries
@@ -151,19 +117,20 @@ impl Directory {
         }
         let servers = entries.iter().map(|(_, (server, _))| server.clone()).collect();
         self.servers = entries.into_iter().collect();
-        self.is_behind = false;
+
+        self.answers = answers;
         Ok((pools, servers))
     }
+}
 
-    fn addresses(&self, upstream: &Address) -> Vec<Option<IpAddr>> {
-        let Address::Tcp { host, .. } = upstream else { return vec![None] };
-        host.parse()
-            .ok()
-            .into_iter()
-            .chain(self.answers.get(host).into_iter().flatten().copied())
-            .map(Some)
-            .collect()
-    }
+fn addresses(upstream: &Address, answers: &Answers) -> Vec<Option<IpAddr>> {
+    let Address::Tcp { host, .. } = upstream else { return vec![None] };
+    host.parse()
+        .ok()
+        .into_iter()
+        .chain(answers.get(host).into_iter().flatten().copied())
+        .map(Some)
+        .collect()
 }
 
 fn start(key: &Key, own: &[SocketAddr]) -> Result<Entry> {
@@ -184,8 +151,8 @@ fn start(key: &Key, own: &[SocketAddr]) -> Result<Entry> {
             (address.to_string(), upstream.trim_start_matches("https://"), dialer)
         }
     };
-    let server =
-        Arc::new(Server::new(upstream.clone(), address, host.parse()?, dialer, key.title_case));
+    let health = key.check.clone().map(|(health, _)| health);
+    let server = Arc::new(Server::new(upstream.clone(), address, host.parse()?, dialer, health));
     let check = key
         .check
         .clone()

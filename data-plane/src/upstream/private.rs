@@ -4,18 +4,13 @@
 
 use std::{cell::RefCell, net::IpAddr, rc::Rc, sync::Arc};
 
-use http::{HeaderMap, header};
-
 use super::{connections::Connections, server::Server};
+use crate::wire::{Head, Name};
 
-pub fn logs_in_connection(headers: &HeaderMap) -> bool {
-    let names = [header::AUTHORIZATION, header::PROXY_AUTHORIZATION];
-    names.iter().flat_map(|name| headers.get_all(name)).any(|value| {
+pub fn logs_in_connection(head: &Head) -> bool {
+    head.all(Name::Authorization).chain(head.all(Name::ProxyAuthorization)).any(|value| {
         let starts = |scheme: &&[u8]| {
-            value
-                .as_bytes()
-                .get(..scheme.len())
-                .is_some_and(|start| start.eq_ignore_ascii_case(scheme))
+            value.get(..scheme.len()).is_some_and(|start| start.eq_ignore_ascii_case(scheme))
         };
         [&b"ntlm"[..], b"negotiate", b"kerberos"].iter().any(starts)
     })
@@ -26,6 +21,10 @@ pub fn logs_in_connection(headers: &HeaderMap) -> bool {
 pub struct Private(RefCell<Vec<(IpAddr, Rc<Connections>)>>);
 
 impl Private {
+    pub fn is_empty(&self) -> bool {
+        self.0.borrow().is_empty()
+    }
+
     pub fn get(&self, client: IpAddr, server: &Arc<Server>) -> Option<Rc<Connections>> {
         let all = self.0.borrow();
         let found =
@@ -33,9 +32,9 @@ impl Private {
         found.map(|(_, own)| own.clone())
     }
 
-    pub fn add(&self, client: IpAddr, server: &Arc<Server>) -> Rc<Connections> {
+    pub fn add(&self, client: IpAddr, shared: &Connections) -> Rc<Connections> {
         let mut all = self.0.borrow_mut();
         all.retain(|(owner, _)| *owner == client);
-        all.push_mut((client, Rc::new(Connections::new(server.clone())))).1.clone()
+        all.push_mut((client, Rc::new(shared.private()))).1.clone()
     }
 }

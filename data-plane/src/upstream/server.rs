@@ -10,10 +10,10 @@ use std::{
 
 use http::HeaderValue;
 use parking_lot::Mutex;
+use sidegate_shared::policy::Health;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::dial::Dialer;
-use crate::sessions::handover::Canary;
+use super::{canary::Canary, dial::Dialer};
 
 /// As nginx's `fail_timeout`.
 const EJECTED_MS: u64 = 10_000;
@@ -46,7 +46,7 @@ pub struct Server {
     /// For requests that name no host.
     pub host: HeaderValue,
     pub dialer: Dialer,
-    pub title_case: bool,
+    pub health: Option<Health>,
     pub in_flight: InFlight,
     /// Its name in the affinity cookie.
     pub token: u64,
@@ -55,6 +55,11 @@ pub struct Server {
     /// 0 when it is not ejected.
     ejected_until: AtomicU64,
     failures: AtomicU32,
+    /// Since its last answer.
+    timeouts: AtomicU32,
+    last_answer_ms: AtomicU64,
+    /// When it ended, and whether it was answered.
+    pub last_probe: tokio::sync::Mutex<Option<(u64, bool)>>,
     last_failure: Mutex<String>,
 }
 
@@ -69,7 +74,7 @@ impl Server {
         address: String,
         host: HeaderValue,
         dialer: Dialer,
-        title_case: bool,
+        health: Option<Health>,
     ) -> Self {
         Self {
             token: token(&address, &dialer),
@@ -78,11 +83,14 @@ impl Server {
             address,
             host,
             dialer,
-            title_case,
+            health,
             in_flight: InFlight::default(),
             failing_checks: AtomicBool::new(false),
             ejected_until: AtomicU64::new(0),
             failures: AtomicU32::new(0),
+            timeouts: AtomicU32::new(0),
+            last_answer_ms: AtomicU64::new(0),
+            last_probe: Default::default(),
             last_failure: Mutex::default(),
         }
     }
@@ -99,13 +107,28 @@ impl Server {
         }
     }
 
-    pub fn answered(&self) {
-        if self.failures.load(Relaxed) != 0 {
-            self.failures.store(0, Relaxed);
+    /// It writes only what changes, since all workers read these.
+    pub fn answered(&self, now_ms: u64) {
+        if self.last_answer_ms() != now_ms {
+            self.last_answer_ms.store(now_ms, Relaxed);
+        }
+        for count in [&self.failures, &self.timeouts] {
+            if count.load(Relaxed) != 0 {
+                count.store(0, Relaxed);
+            }
         }
         if self.ejected_until.load(Relaxed) != 0 && self.ejected_until.swap(0, Relaxed) != 0 {
             tracing::info!("upstream {} answers again", self.address);
         }
+    }
+
+    pub fn last_answer_ms(&self) -> u64 {
+        self.last_answer_ms.load(Relaxed)
+    }
+
+    /// Returns whether there have been enough to doubt the server.
+    pub fn count_timeout(&self) -> bool {
+        (self.timeouts.fetch_add(1, Relaxed) + 1).is_multiple_of(FAILURES_TO_EJECT)
     }
 
     pub fn failed(&self, cause: &dyn std::fmt::Display) {
@@ -136,7 +159,7 @@ impl Server {
     /// A check that has passed all along says nothing about the requests that failed.
     pub fn pass_checks(&self) {
         if self.failing_checks.swap(false, Relaxed) {
-            self.answered();
+            self.answered(clock_ms());
             tracing::info!("upstream {} passes its health check again", self.address);
         }
     }

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use http::HeaderName;
 use serde::Deserialize;
 
-use super::{Period, Refusal};
+use super::{Match, Period, Refusal};
 use crate::{path::Prefix, time::parse_duration};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -19,7 +19,7 @@ pub struct Limit {
     burst: Option<NonZeroU32>,
     /// Empty means every path.
     #[serde(default)]
-    pub paths: Vec<Prefix>,
+    paths: Vec<Prefix>,
     #[serde(default)]
     pub scope: Scope,
     pub ban: Option<AutoBan>,
@@ -34,6 +34,10 @@ fn by_address() -> Vec<KeyPart> {
 }
 
 impl Limit {
+    pub fn requests(&self) -> Match {
+        Match::under(self.paths.clone())
+    }
+
     /// The requests that pass back to back: by default the 100 of "100/m".
     pub fn burst(&self) -> u32 {
         self.burst.unwrap_or(self.rate.count).get()

@@ -2,6 +2,7 @@
 //! sends it to the service's sidecars, which read it with the same types.
 
 mod limit;
+mod matching;
 mod sessions;
 mod units;
 mod upstream;
@@ -15,6 +16,7 @@ use serde::Deserialize;
 use self::upstream::PartialTimeouts;
 pub use self::{
     limit::{AutoBan, KeyPart, Limit, Rate, Scope},
+    matching::{Effect, Match, Rank, Subject},
     sessions::{Access, CookieFormat, Sessions},
     units::{Period, Size},
     upstream::{
@@ -71,7 +73,7 @@ pub struct Refusal {
     pub close: bool,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Bounds {
     pub header_size: Size,
@@ -83,6 +85,8 @@ pub struct Bounds {
     pub http2_resets: NonZeroU32,
     pub connections: NonZeroU32,
     pub connections_per_address: NonZeroU32,
+    /// In flight. Without it, as many as `connections_per_address`.
+    pub requests_per_address: Option<NonZeroU32>,
     pub body_size: Option<Size>,
 }
 
@@ -99,6 +103,7 @@ impl Default for Bounds {
             http2_resets: count(256),
             connections: count(100_000),
             connections_per_address: count(4096),
+            requests_per_address: None,
             body_size: None,
         }
     }
@@ -183,13 +188,12 @@ impl Service {
                 NO_UPSTREAM,
             )?;
             Invalid::unless(
-                route.host.is_some() || route.path.is_some(),
+                route.requests() != Match::default(),
                 &place,
                 "a route needs a host or a path",
             )?;
-            let unique = self.routes[..index]
-                .iter()
-                .all(|other| (&other.host, &other.path) != (&route.host, &route.path));
+            let unique =
+                self.routes[..index].iter().all(|other| other.requests() != route.requests());
             Invalid::unless(unique, &place, "an earlier route has the same host and path")?;
         }
         self.sessions.iter().try_for_each(Sessions::validate)?;

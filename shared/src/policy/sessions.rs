@@ -2,10 +2,10 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use http::{HeaderValue, Method, uri::PathAndQuery};
+use http::{HeaderValue, uri::PathAndQuery};
 use serde::Deserialize;
 
-use super::{Invalid, Period, units};
+use super::{Effect, Invalid, Match, Period, Subject, units};
 use crate::path::Prefix;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -28,7 +28,7 @@ pub struct Sessions {
     pub handover_path: Option<PathAndQuery>,
     login_paths: Vec<Page>,
     logout_paths: Vec<Page>,
-    public_paths: Vec<Prefix>,
+    public_paths: Vec<Subtree>,
     pub login_redirect: Option<Redirect>,
     pub denied_redirect: Option<Redirect>,
     rules: Vec<Rule>,
@@ -81,27 +81,38 @@ enum Fallback {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Rule {
-    path: Prefix,
+    path: Subtree,
     /// Without it a login is enough.
     require: Option<String>,
+}
+
+/// A path and all below it.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "Prefix")]
+struct Subtree(Match);
+
+impl From<Prefix> for Subtree {
+    fn from(prefix: Prefix) -> Self {
+        Self(Match::under([prefix]))
+    }
 }
 
 /// One exact path, for all methods or for one.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
-struct Page(Option<Method>, Prefix);
+struct Page(Match);
 
 impl TryFrom<String> for Page {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
         let Some((method, path)) = text.split_once(' ').filter(|_| !text.starts_with('/')) else {
-            return Ok(Self(None, text.try_into()?));
+            return Ok(Self(Match::page(text.try_into()?, None)));
         };
         let method = method.to_uppercase().parse().map_err(|_| {
             format!("path {text:?}: write it as in \"/logout\" or \"POST /logout\"")
         })?;
-        Ok(Self(Some(method), path.trim().to_owned().try_into()?))
+        Ok(Self(Match::page(path.trim().to_owned().try_into()?, Some(method))))
     }
 }
 
@@ -110,7 +121,7 @@ impl TryFrom<String> for Page {
 pub struct Redirect {
     pub location: HeaderValue,
     /// Set when it leads to this service.
-    page: Option<Prefix>,
+    page: Option<Match>,
 }
 
 impl TryFrom<String> for Redirect {
@@ -125,7 +136,8 @@ impl TryFrom<String> for Redirect {
             format!("redirect {text:?}: write a path such as \"/login\", or a whole URL")
         })?;
         let path = text.split(['?', '#']).next().filter(|path| !path.starts_with("//"));
-        Ok(Self { location, page: path.and_then(|path| path.to_owned().try_into().ok()) })
+        let page = path.and_then(|path| path.to_owned().try_into().ok());
+        Ok(Self { location, page: page.map(|page| Match::page(page, None)) })
     }
 }
 
@@ -142,17 +154,14 @@ pub enum Access<'a> {
 }
 
 impl Sessions {
-    pub fn access(&self, method: &Method, path: &[u8]) -> Access<'_> {
-        let is_among = |pages: &[Page]| {
-            pages.iter().any(|Page(only, page)| {
-                page.is(path) && only.as_ref().is_none_or(|only| only == method)
-            })
-        };
+    pub fn access(&self, request: Subject<'_>) -> Access<'_> {
+        let opens = |page: &Match| page.holds(request, Effect::Opens);
+        let is_among = |pages: &[Page]| pages.iter().any(|page| opens(&page.0));
         let is_redirect = || {
             [&self.login_redirect, &self.denied_redirect]
                 .into_iter()
                 .flatten()
-                .any(|to| to.page.as_ref().is_some_and(|page| page.is(path)))
+                .any(|to| to.page.as_ref().is_some_and(opens))
         };
         if is_among(&self.logout_paths) {
             return Access::LogoutPage;
@@ -161,20 +170,15 @@ impl Sessions {
         } else if self.key.is_none() || is_redirect() {
             return Access::Public;
         }
-        let public = self
-            .public_paths
-            .iter()
-            .filter(|prefix| prefix.matches(path))
-            .map(Prefix::specificity)
-            .max();
-        let rule = self
+        let public =
+            self.public_paths.iter().filter_map(|path| path.0.rank(request, Effect::Opens)).max();
+        let rules = self
             .rules
             .iter()
-            .filter(|rule| rule.path.matches_any_case(path))
-            .max_by_key(|rule| rule.path.specificity());
-        match rule {
-            _ if public > rule.map(|rule| rule.path.specificity()) => Access::Public,
-            Some(rule) => rule.require.as_deref().map_or(Access::AnyLogin, Access::Permission),
+            .filter_map(|rule| Some((rule.path.0.rank(request, Effect::Closes)?, rule)));
+        match rules.max_by_key(|&(rank, _)| rank) {
+            rule if public > rule.map(|(rank, _)| rank) => Access::Public,
+            Some((_, rule)) => rule.require.as_deref().map_or(Access::AnyLogin, Access::Permission),
             None if self.default == Fallback::Deny => Access::Closed,
             None => Access::AnyLogin,
         }

@@ -11,7 +11,7 @@ use serde::{
     de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
 };
 
-use super::{Period, units};
+use super::{Match, Period, units};
 use crate::path::Prefix;
 
 /// A route's settings, with what it leaves out taken from its service.
@@ -30,8 +30,8 @@ pub struct Pool {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
-    pub host: Option<HostPattern>,
-    pub path: Option<Prefix>,
+    host: Option<HostPattern>,
+    path: Option<Prefix>,
     pub(super) upstreams: Option<Vec<Upstream>>,
     balance: Option<Balance>,
     #[serde(default)]
@@ -42,6 +42,10 @@ pub struct Route {
 }
 
 impl Route {
+    pub fn requests(&self) -> Match {
+        Match { hosts: Vec::from_iter(self.host.clone()), ..Match::under(self.path.clone()) }
+    }
+
     pub(super) fn pool(&self, service: &Pool) -> Pool {
         // The service's health check fits only the service's upstreams.
         let health = service.health.as_ref().filter(|_| self.upstreams.is_none());

@@ -1,0 +1,138 @@
+//! Starts the workers. The first one accepts, and gives each connection to the worker that has the fewest.
+
+use std::{
+    io,
+    net::{self, IpAddr},
+    rc::Rc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use sidegate_shared::target::canonical;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    runtime::{Builder, LocalOptions},
+    sync::mpsc,
+    task::spawn_local,
+};
+
+use crate::{
+    listen::Listener,
+    report::metrics::{Bound, Counts},
+    sidecar::Sidecar,
+    worker::Worker,
+};
+
+/// A socket, its peer, whether it speaks TLS, and its place in a worker's load.
+type Handed = (net::TcpStream, IpAddr, bool, Load);
+
+#[derive(Clone)]
+struct Inbox {
+    load: Arc<AtomicUsize>,
+    sockets: mpsc::Sender<Handed>,
+}
+
+/// Counts one connection against a worker and against the sidecar.
+pub struct Load(Arc<AtomicUsize>, Arc<Sidecar>);
+
+impl Load {
+    fn new(inbox: &Inbox, sidecar: &Arc<Sidecar>) -> Self {
+        inbox.load.fetch_add(1, Relaxed);
+        sidecar.census.open.fetch_add(1, Relaxed);
+        Self(inbox.load.clone(), sidecar.clone())
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+        self.1.census.open.fetch_sub(1, Relaxed);
+    }
+}
+
+pub fn start_workers(sidecar: &Arc<Sidecar>, listeners: Vec<Listener>) -> Result<()> {
+    let (inboxes, receivers): (Vec<_>, Vec<_>) = (sidecar.metrics.workers.iter())
+        .map(|_| mpsc::channel(1024))
+        .map(|(sockets, receiver)| (Inbox { load: Arc::default(), sockets }, receiver))
+        .unzip();
+    let mut listeners = Some(listeners);
+    for (index, (receiver, counts)) in
+        receivers.into_iter().zip(sidecar.metrics.workers.clone()).enumerate()
+    {
+        let (sidecar, inboxes, listeners) =
+            (sidecar.clone(), inboxes.clone(), listeners.take().unwrap_or_default());
+        let (started, outcome) = std::sync::mpsc::channel();
+        let run = move || {
+            let runtime =
+                Builder::new_current_thread().enable_all().build_local(LocalOptions::default());
+            match runtime {
+                Ok(runtime) => {
+                    runtime.block_on(work(sidecar, counts, listeners, inboxes, receiver, started))
+                }
+                Err(error) => drop(started.send(Err(error))),
+            }
+        };
+        std::thread::Builder::new().name(format!("worker-{index}")).spawn(run)?;
+        outcome.recv()?.context("cannot start a worker")?;
+    }
+    Ok(())
+}
+
+async fn work(
+    sidecar: Arc<Sidecar>,
+    counts: Arc<Counts>,
+    listeners: Vec<Listener>,
+    inboxes: Vec<Inbox>,
+    mut receiver: mpsc::Receiver<Handed>,
+    started: std::sync::mpsc::Sender<io::Result<()>>,
+) {
+    let worker = Worker::start(sidecar, counts);
+    let listening = listeners.into_iter().try_for_each(|Listener { socket, tls }| {
+        spawn_local(accept(worker.clone(), TcpListener::from_std(socket)?, tls, inboxes.clone()));
+        Ok(())
+    });
+    let _ = started.send(listening);
+
+    // The worker's own inbox is among `inboxes`, so this lasts as long as the process.
+    while let Some((socket, peer, tls, load)) = receiver.recv().await {
+        if let Ok(socket) = TcpStream::from_std(socket) {
+            super::spawn(&worker, socket, peer, tls, load);
+        }
+    }
+}
+
+async fn accept(worker: Rc<Worker>, listener: TcpListener, tls: bool, inboxes: Vec<Inbox>) {
+    let sidecar = &worker.sidecar;
+    let accepting = async {
+        sidecar.stages.serving.cancelled().await;
+        loop {
+            let (socket, peer) = match listener.accept().await {
+                Ok((socket, peer)) => (socket, canonical(peer.ip())),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+                // Out of file descriptors or memory, which passes as connections close.
+                Err(_) => {
+                    sidecar.metrics.bound_reached(Bound::FileDescriptors);
+                    sidecar.review.send_replace(());
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                    continue;
+                }
+            };
+            let Some((index, inbox)) =
+                inboxes.iter().enumerate().min_by_key(|(_, inbox)| inbox.load.load(Relaxed))
+            else {
+                return;
+            };
+            let load = Load::new(inbox, sidecar);
+            if index == 0 {
+                super::spawn(&worker, socket, peer, tls, load);
+            } else if let Ok(socket) = socket.into_std() {
+                let _ = inbox.sockets.send((socket, peer, tls, load)).await;
+            }
+        }
+    };
+    sidecar.stages.closed.run_until_cancelled(accepting).await;
+}

@@ -1,0 +1,155 @@
+//! The life of a request, in any version of HTTP: `exchange` reads top to bottom, and ends in one `finish`.
+
+mod failure;
+mod finish;
+mod forward;
+mod headers;
+mod own_answer;
+mod provenance;
+mod pump;
+mod transfer;
+mod upload;
+
+use std::{cell::Cell, rc::Rc, time::Instant};
+
+use compact_str::{CompactString, ToCompactString};
+
+pub use self::{finish::finish_unread, own_answer::put_refusal};
+use self::{
+    finish::{begin_line, finish},
+    forward::{Answer, forward},
+    transfer::Transfer,
+};
+use crate::{
+    census::InFlight,
+    decide::{
+        Facts, Moment, Permit,
+        client_address::{Origin, Peer},
+        decide, limit_user,
+        refusal::Refusal,
+    },
+    report::access_log::Line,
+    transport::{Downstream, Timer},
+    upstream::private::Private,
+    wire::{Head, Name},
+    worker::{
+        Routing, Worker,
+        tasks::{Doing, Task},
+    },
+};
+
+/// What requests know of their connection.
+pub struct Client {
+    pub worker: Rc<Worker>,
+    pub peer: Peer,
+    peer_text: CompactString,
+    is_tls: bool,
+    private: Private,
+    /// How much its uploads have copied for a second attempt.
+    replay_bytes: Cell<u32>,
+}
+
+impl Client {
+    pub fn new(worker: Rc<Worker>, peer: Peer, is_tls: bool) -> Self {
+        let peer_text = peer.address.to_compact_string();
+        Self {
+            worker,
+            peer,
+            peer_text,
+            is_tls,
+            private: Private::default(),
+            replay_bytes: Cell::new(0),
+        }
+    }
+}
+
+struct Request<'a> {
+    client: &'a Client,
+    head: Head,
+    origin: Origin,
+    arrived: Instant,
+    line: Option<Box<Line<'a>>>,
+    transfer: Transfer<'a>,
+    in_flight: Option<InFlight<'a>>,
+}
+
+type Outcome<'a> = Result<(Permit<'a>, Answer), Refusal<'a>>;
+
+/// Answers one request. Returns whether an upstream did.
+pub async fn serve(
+    client: &Client,
+    channel: &mut dyn Downstream,
+    mut head: Head,
+    task: &Task,
+    timer: &mut Timer,
+) -> bool {
+    let worker = &*client.worker;
+    let arrived = Instant::now();
+    let routing = worker.routing();
+    let origin = match &routing {
+        Some(routing) => Origin::find(client.peer, &head, &routing.policy.service),
+        None => Origin::of_peer(client.peer),
+    };
+    provenance::ensure_request_id(&mut head, worker);
+    let line = begin_line(worker, &head, origin.client, arrived);
+    let transfer = Transfer::new(client, channel, task, timer, arrived);
+    let mut request = Request { client, head, origin, arrived, line, transfer, in_flight: None };
+
+    let mut outcome = exchange(routing.as_deref(), &mut request).await;
+    finish(&mut request, &outcome);
+
+    let is_last = worker.sidecar.stages.is_leaving();
+    let bytes = match &mut outcome {
+        Ok((_, answer)) => request.transfer.relay(answer, is_last).await,
+        Err(refusal) => request.transfer.refuse(*refusal, &request.head, is_last).await,
+    };
+    if let Some(line) = &mut request.line {
+        line.entry.bytes = bytes;
+    }
+    outcome.map(|(_, answer)| answer.free()).is_ok()
+}
+
+async fn exchange<'a>(routing: Option<&'a Routing>, request: &mut Request<'a>) -> Outcome<'a> {
+    let routing = routing.ok_or(Refusal::NotReady)?;
+    let policy = &*routing.policy;
+    let worker = &*request.client.worker;
+    let sidecar = &*worker.sidecar;
+    let origin = request.origin;
+    if origin.is_probably_a_proxy
+        && !origin.peer_is_trusted
+        && request.head.has(Name::XForwardedFor)
+    {
+        policy.suspected_proxy.get_or_init(|| origin.client);
+    }
+
+    let time = Moment { instant: request.arrived, unix_ms: &|| sidecar.clock.now_ms() };
+    let facts = Facts::gather(&request.head, origin, time);
+    let decided = worker.with_snapshot(|snapshot| {
+        decide(&snapshot.bans.blacklist, &policy.rules, &sidecar.limiter, &facts)
+    });
+    let permit = decided.ok_or(Refusal::NotReady)??;
+    if !permit.is_exempt && !policy.service.trusts(origin.client) {
+        let in_flight = sidecar.census.begin_request(origin.client, &policy.service.bounds);
+        request.in_flight = Some(in_flight.ok_or(Refusal::TooManyInFlight)?);
+    }
+    request.transfer.task.begin(Doing::Forwarding(origin.client));
+
+    let mut session = match &policy.gate {
+        Some(gate) => Some(worker.sessions.admit(gate, &facts).await?),
+        None => None,
+    };
+    let user = session.as_ref().and_then(|session| session.user());
+    let permit = limit_user(permit, &policy.rules, &sidecar.limiter, &facts, user)?;
+
+    let pool = &policy.pools[permit.pool];
+    let mut answer = forward(routing, pool, request, session.as_mut()).await;
+    if let Some(session) = &mut session {
+        match &mut answer {
+            Ok(Answer { head, lease, .. }) => {
+                session.observe(Some(head), pool.holds_sessions.then_some(&lease.server)).await
+            }
+            Err(_) => session.observe(None, None).await,
+        }
+    }
+    Ok((permit, answer?))
+}
