@@ -13,9 +13,7 @@ mod sidecar;
 mod snapshot;
 mod transport;
 mod upstream;
-/// Public for the differential tests and the fuzzer.
-#[doc(hidden)]
-pub mod wire;
+mod wire;
 mod worker;
 
 use std::{

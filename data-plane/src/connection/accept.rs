@@ -2,7 +2,8 @@
 
 use std::{
     io,
-    net::{self, IpAddr},
+    net::{IpAddr, SocketAddr, TcpStream},
+    os::fd::OwnedFd,
     rc::Rc,
     sync::{
         Arc,
@@ -12,9 +13,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use rustix::net::{SocketFlags, acceptfrom_with};
 use sidegate_shared::target::canonical;
 use tokio::{
-    net::{TcpListener, TcpStream},
+    io::Interest,
     runtime::{Builder, LocalOptions},
     sync::mpsc,
     task::spawn_local,
@@ -28,7 +30,7 @@ use crate::{
 };
 
 /// A socket, its peer, whether it speaks TLS, and its place in a worker's load.
-type Handed = (net::TcpStream, IpAddr, bool, Load);
+type Handed = (TcpStream, IpAddr, bool, Load);
 
 #[derive(Clone)]
 struct Inbox {
@@ -92,35 +94,41 @@ async fn work(
 ) {
     let worker = Worker::start(sidecar, counts);
     let listening = listeners.into_iter().try_for_each(|Listener { socket, tls }| {
-        spawn_local(accept(worker.clone(), TcpListener::from_std(socket)?, tls, inboxes.clone()));
+        // As a stream, the runtime says when it is ready without accepting from it.
+        let socket = tokio::net::TcpStream::from_std(OwnedFd::from(socket).into())?;
+        spawn_local(accept(worker.clone(), socket, tls, inboxes.clone()));
         Ok(())
     });
     let _ = started.send(listening);
 
     // The worker's own inbox is among `inboxes`, so this lasts as long as the process.
     while let Some((socket, peer, tls, load)) = receiver.recv().await {
-        if let Ok(socket) = TcpStream::from_std(socket) {
-            super::spawn(&worker, socket, peer, tls, load);
-        }
+        super::spawn(&worker, socket, peer, tls, load);
     }
 }
 
-async fn accept(worker: Rc<Worker>, listener: TcpListener, tls: bool, inboxes: Vec<Inbox>) {
+async fn accept(
+    worker: Rc<Worker>,
+    listener: tokio::net::TcpStream,
+    tls: bool,
+    inboxes: Vec<Inbox>,
+) {
     let sidecar = &worker.sidecar;
     let accepting = async {
         sidecar.stages.serving.cancelled().await;
         loop {
-            let (socket, peer) = match listener.accept().await {
-                Ok((socket, peer)) => (socket, canonical(peer.ip())),
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
-                // Out of file descriptors or memory, which passes as connections close.
-                Err(_) => {
-                    sidecar.metrics.bound_reached(Bound::FileDescriptors);
-                    sidecar.review.send_replace(());
-                    tokio::time::sleep(Duration::from_millis(50)).await;
-                    continue;
-                }
-            };
+            let (socket, peer) =
+                match listener.async_io(Interest::READABLE, || accept_one(&listener)).await {
+                    Ok(accepted) => accepted,
+                    Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+                    // Out of file descriptors or memory, which passes as connections close.
+                    Err(_) => {
+                        sidecar.metrics.bound_reached(Bound::FileDescriptors);
+                        sidecar.review.send_replace(());
+                        tokio::time::sleep(Duration::from_millis(50)).await;
+                        continue;
+                    }
+                };
             let Some((index, inbox)) =
                 inboxes.iter().enumerate().min_by_key(|(_, inbox)| inbox.load.load(Relaxed))
             else {
@@ -129,10 +137,19 @@ async fn accept(worker: Rc<Worker>, listener: TcpListener, tls: bool, inboxes: V
             let load = Load::new(inbox, sidecar);
             if index == 0 {
                 super::spawn(&worker, socket, peer, tls, load);
-            } else if let Ok(socket) = socket.into_std() {
+            } else {
                 let _ = inbox.sockets.send((socket, peer, tls, load)).await;
             }
         }
     };
     sidecar.stages.closed.run_until_cancelled(accepting).await;
+}
+
+/// Unlike the runtime's own accept, this leaves it to the connection's worker to register the socket.
+fn accept_one(listener: &tokio::net::TcpStream) -> io::Result<(TcpStream, IpAddr)> {
+    let (socket, peer) = acceptfrom_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
+    let peer = peer
+        .and_then(|peer| SocketAddr::try_from(peer).ok())
+        .ok_or(io::ErrorKind::ConnectionAborted)?;
+    Ok((socket.into(), canonical(peer.ip())))
 }

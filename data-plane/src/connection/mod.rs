@@ -8,14 +8,12 @@ mod proxy_protocol;
 
 use std::{
     future::poll_fn,
-    net::IpAddr,
+    net::{IpAddr, TcpStream},
     pin::pin,
     rc::Rc,
     task::{Context, Poll},
     time::{Duration, Instant},
 };
-
-use tokio::net::TcpStream;
 
 use self::{accept::Load, open::Opened};
 use crate::{

@@ -2,14 +2,14 @@
 
 use std::{
     future::poll_fn,
-    net::IpAddr,
+    net::{IpAddr, TcpStream},
     rc::Rc,
     task::{Poll, ready},
     time::{Duration, Instant},
 };
 
 use sidegate_shared::blacklist::Verdict;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::{Connection, LINGER, linger, proxy_protocol};
@@ -44,7 +44,7 @@ pub enum Opened {
 /// The PROXY protocol, bans, bounds on connections, TLS, and then the version of HTTP.
 pub async fn open(
     worker: Rc<Worker>,
-    mut socket: TcpStream,
+    socket: TcpStream,
     address: IpAddr,
     is_tls: bool,
     task: &Task,
@@ -56,6 +56,7 @@ pub async fn open(
     }
     let trusts = |address| worker.with_snapshot(|snapshot| snapshot.policy.service.trusts(address));
     let announces = worker.with_snapshot(|snapshot| snapshot.policy.service.proxy_protocol);
+    let mut socket = tokio::net::TcpStream::from_std(socket).ok()?;
     let mut peer = Peer { address, is_direct: true };
     if announces == Some(true) && trusts(address) == Some(true) && crowding < Crowding::Newcomers {
         let reading =

@@ -14,6 +14,8 @@ pub struct Pump {
     state: State,
     /// Since the last flush. The head counts as one byte.
     queued: usize,
+    /// Nobody needs to see the data.
+    may_pass_unread: bool,
     pub bytes: u64,
 }
 
@@ -33,7 +35,12 @@ pub enum Fault {
 impl Pump {
     /// For a sink in which a head is queued.
     pub fn new() -> Self {
-        Self { state: State::Reading, queued: 1, bytes: 0 }
+        Self { state: State::Reading, queued: 1, may_pass_unread: false, bytes: 0 }
+    }
+
+    /// One that may keep data from `inspect`.
+    pub fn unread() -> Self {
+        Self { may_pass_unread: true, ..Self::new() }
     }
 
     pub fn is_done(&self) -> bool {
@@ -55,8 +62,15 @@ impl Pump {
         mut inspect: impl FnMut(&mut Piece<'_>) -> io::Result<()>,
     ) -> Poll<Result<(), Fault>> {
         loop {
-            self.state = match self.state {
+            let state = self.state;
+            self.state = match state {
                 State::Done => return Poll::Ready(Ok(())),
+                State::Reading
+                    if self.may_pass_unread && ready!(self.poll_pass(cx, source, sink))? =>
+                {
+                    *moved = true;
+                    State::Flushing
+                }
                 State::Reading => match source.poll_piece(cx, sink.room()) {
                     Poll::Pending if self.queued == 0 => return Poll::Pending,
                     Poll::Pending => State::Flushing,
@@ -83,6 +97,25 @@ impl Pump {
                 }
             }
         }
+    }
+
+    /// Has the kernel move a large body between two plain sockets. Ready with whether the sink is to be flushed next.
+    fn poll_pass(
+        &mut self,
+        cx: &mut Context<'_>,
+        source: &mut dyn Channel,
+        sink: &mut dyn Channel,
+    ) -> Poll<Result<bool, Fault>> {
+        let pair = source.as_http1().zip(sink.as_http1());
+        let Some((source, sink)) = pair.filter(|(source, sink)| source.can_pass_to(sink)) else {
+            return Poll::Ready(Ok(false));
+        };
+        if self.queued > 0 {
+            return Poll::Ready(Ok(true));
+        }
+        let passed = ready!(source.poll_pass_to(cx, sink)).map_err(Fault::Source)?;
+        self.bytes += passed as u64;
+        Poll::Ready(Ok(passed > 0))
     }
 }
 

@@ -171,7 +171,7 @@ impl<'a> Transfer<'a> {
         if is_tunnel {
             self.upload.reopen();
         }
-        let mut download = Pump::new();
+        let mut download = Pump::unread();
         poll_fn(move |cx| {
             let polled = self.poll_bodies(
                 cx,

@@ -7,7 +7,11 @@ use std::{
 
 use http::{Method, StatusCode, Version};
 
-use super::{Channel, Downstream, Stream, Upstream, buffers::LARGE};
+use super::{
+    Channel, Downstream, Stream, Upstream,
+    buffers::{LARGE, SMALL},
+    splice::poll_splice,
+};
 use crate::wire::{Decoder, Encoder, Flaw, Found, Framing, Head, HeadReader, Name, Piece};
 
 /// Some clients send a blank line after a body (RFC 9112, 2.2). More must not keep a connection open.
@@ -30,6 +34,7 @@ pub struct Http1 {
 struct Asked {
     is_head: bool,
     is_http10: bool,
+    is_last: bool,
     has_body: bool,
     /// It was answered with an error.
     was_refused: bool,
@@ -76,8 +81,8 @@ impl Http1 {
                 && let Some((mut head, length)) = self.heads.request(input, max_bytes)?
             {
                 head.flaw = self.begin_message(&head, length).err().or(head.flaw);
-                self.stays_open = keeps_alive(&head) && head.flaw.is_none();
                 self.request = Asked::by(&head);
+                self.stays_open = !self.request.is_last && head.flaw.is_none();
                 self.blank_bytes = 0;
                 return Poll::Ready(Ok(Some(head)));
             }
@@ -103,6 +108,7 @@ impl Http1 {
     fn become_tunnel(&mut self) {
         self.incoming = Decoder::UntilClose;
         self.outgoing = Encoder::new(Framing::UntilClose);
+        self.request.is_last = false;
         self.stays_open = false;
         self.ending = Ending::AfterBody;
     }
@@ -127,6 +133,28 @@ impl Http1 {
         self.stream.input().is_empty() && self.stream.poll_fill_some(cx).is_pending()
     }
 
+    /// Whether the body that is coming in can go to the sink without being read.
+    pub fn can_pass_to(&self, sink: &Self) -> bool {
+        matches!(self.incoming, Decoder::Bytes(left) if left > SMALL as u64 && sink.outgoing.left() == Some(left))
+            && self.stream.input().is_empty()
+            && self.stream.socket.plain().is_some()
+            && sink.stream.socket.plain().is_some()
+    }
+
+    /// Passes on a part of such a body, to a sink that is flushed. Says how much; none if it has to be read after all.
+    pub fn poll_pass_to(
+        &mut self,
+        cx: &mut Context<'_>,
+        sink: &mut Self,
+    ) -> Poll<io::Result<usize>> {
+        let left = sink.outgoing.left().unwrap_or(0);
+        let passed = ready!(poll_splice(cx, &self.stream, &mut sink.stream, left))?;
+        let rest = Framing::Length(left - passed as u64);
+        self.incoming = Decoder::new(rest);
+        sink.outgoing = Encoder::new(rest);
+        Poll::Ready(Ok(passed))
+    }
+
     /// What the end of the input means for the body that is coming in.
     fn input_ended(&mut self, error: Option<io::Error>) -> io::Result<Piece<'_>> {
         // A server that refuses an upload and closes without reading it ends its answer with a reset.
@@ -148,6 +176,7 @@ impl Asked {
         Self {
             is_head: head.method == Method::HEAD,
             is_http10: head.version == Version::HTTP_10,
+            is_last: !keeps_alive(head),
             has_body: head.body != Framing::Empty,
             was_refused: false,
         }
@@ -199,15 +228,27 @@ impl Channel for Http1 {
     }
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.ending == Ending::Now {
-            self.stream.poll_finish(cx)
-        } else {
-            self.stream.poll_flush(cx)
+        // A client that has said that it sends no more needs no warning of the close, unless TLS calls for one.
+        let closes_at_once = || {
+            self.request.is_last
+                && !self.request.has_body
+                && self.incoming == Decoder::Done
+                && self.stream.input().is_empty()
+                && self.stream.socket.plain().is_some()
+        };
+        match self.ending {
+            Ending::No | Ending::AfterBody => self.stream.poll_flush(cx),
+            Ending::Now if closes_at_once() => self.stream.poll_flush_last(cx),
+            Ending::Now => self.stream.poll_finish(cx),
         }
     }
 
     fn written(&self) -> u32 {
         self.stream.written
+    }
+
+    fn as_http1(&mut self) -> Option<&mut Http1> {
+        Some(self)
     }
 }
 

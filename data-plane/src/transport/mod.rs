@@ -4,6 +4,7 @@ mod buffers;
 pub mod http1;
 pub mod http2;
 mod socket;
+mod splice;
 mod stream;
 mod timer;
 
@@ -33,6 +34,10 @@ pub trait Channel: Send {
 
     /// A number that changes while a flush makes progress.
     fn written(&self) -> u32;
+
+    fn as_http1(&mut self) -> Option<&mut http1::Http1> {
+        None
+    }
 }
 
 /// Drops a piece of a body that nobody wants. Ready with whether more may follow.

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use rustix::net::{SendFlags, send};
+use rustix::net::{SendFlags, send, sockopt};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{TcpStream, UnixStream},
@@ -31,22 +31,23 @@ macro_rules! with_each {
 }
 
 impl Socket {
-    /// Makes the close a reset.
-    pub fn reset(&self) {
-        let tcp = match self {
-            Self::Tcp(tcp) => tcp,
-            Self::Tls(tls) => tls.get_ref().0,
-            Self::Unix(_) => return,
-        };
-        let _ = socket2::SockRef::from(tcp).set_linger(Some(Duration::ZERO));
+    /// If it is TCP with no TLS.
+    pub fn plain(&self) -> Option<&TcpStream> {
+        if let Self::Tcp(socket) = self { Some(socket) } else { None }
     }
 
-    /// Tries to write the last bytes so that they share their packet with the shutdown, and says how many it took.
-    pub fn write_last(&self, bytes: &[u8]) -> usize {
-        match self {
-            Self::Tcp(tcp) => send(tcp, bytes, SendFlags::NOSIGNAL | SendFlags::MORE).unwrap_or(0),
-            _ => 0,
+    /// Makes the close a reset.
+    pub fn reset(&self) {
+        let socket = if let Self::Tls(tls) = self { Some(tls.get_ref().0) } else { self.plain() };
+        if let Some(socket) = socket {
+            let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
         }
+    }
+
+    /// Tries to write the last bytes so that they share their packet with the close, and says how many it took.
+    pub fn write_last(&self, bytes: &[u8]) -> usize {
+        let flags = SendFlags::NOSIGNAL | SendFlags::MORE;
+        self.plain().and_then(|socket| send(socket, bytes, flags).ok()).unwrap_or(0)
     }
 }
 

@@ -149,15 +149,20 @@ impl Stream {
         Pin::new(&mut self.socket).poll_flush(cx)
     }
 
+    /// Writes what is queued so that its end shares a packet with the close, which must follow at once.
+    pub fn poll_flush_last(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.unsent() > 0 {
+            self.sent += self.socket.write_last(&self.output[self.sent as usize..]) as u32;
+        }
+        self.poll_flush(cx)
+    }
+
     /// Writes what is queued, and tells the peer that nothing follows.
     pub fn poll_finish(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.is_finished {
             return Poll::Ready(Ok(()));
         }
-        if self.unsent() > 0 {
-            self.sent += self.socket.write_last(&self.output[self.sent as usize..]) as u32;
-        }
-        ready!(self.poll_flush(cx))?;
+        ready!(self.poll_flush_last(cx))?;
         // It fails if the peer has closed first, which is no loss.
         let _ = ready!(Pin::new(&mut self.socket).poll_shutdown(cx));
         self.is_finished = true;

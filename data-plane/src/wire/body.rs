@@ -159,6 +159,11 @@ impl Encoder {
         matches!(self.0, Framing::Empty | Framing::Length(0))
     }
 
+    /// Of a body with a length.
+    pub fn left(&self) -> Option<u64> {
+        if let Framing::Length(left) = self.0 { Some(left) } else { None }
+    }
+
     /// Whether a close would look like the end of the body.
     pub fn ends_by_closing(&self) -> bool {
         self.0 == Framing::UntilClose

@@ -12,7 +12,7 @@ mod read;
 mod write;
 
 #[cfg(test)]
-mod properties;
+mod tests;
 
 pub use self::{
     body::{Decoder, Encoder, Found, Framing, Piece},

@@ -76,7 +76,9 @@ impl Name {
             return Self::Other;
         };
         match row[hash(text)] {
-            name if name != Self::Other && text.eq_ignore_ascii_case(name.text()) => name,
+            Self::Other => Self::Other,
+            // The usual spelling is quicker to compare.
+            name if text == name.text() || text.eq_ignore_ascii_case(name.text()) => name,
             _ => Self::Other,
         }
     }
