@@ -16,7 +16,7 @@ groups:
           summary: "{{ $labels.instance }} is not ready. Its /readyz says why."
       # The other bounds are reached by one client's behaviour, and say nothing of the sidecar's size.
       - alert: SidegateSidecarTableFull
-        expr: increase(sidegate_bound_reached_total{bound=~"connections|file_descriptors|limit_keys|usage_report|access_log|session_report|owed_logouts"}[10m]) > 0
+        expr: increase(sidegate_bound_reached_total{bound=~"connections|upstream_connections|file_descriptors|limit_keys|usage_report|access_log|session_report|owed_logouts"}[10m]) > 0
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} has run out of room for {{ $labels.bound }}."

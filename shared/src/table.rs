@@ -18,14 +18,61 @@ pub struct Table<V> {
 #[derive(Debug)]
 struct Family<A, V> {
     addresses: Vec<A>,
-    /// In a large table, where each value of the leading bits starts. It spares a search most of its cache misses.
-    index: Vec<u32>,
+    address_index: Index,
     address_values: Runs<V>,
-    ranges: Vec<(A, A)>,
-    /// For each range, one past the nearest earlier range that ends later; 0 if none does.
-    /// A search for what covers an address follows these, skipping what ends too soon.
-    outlasted_by: Vec<u32>,
+    ranges: Vec<Range<A>>,
+    range_index: Index,
     range_values: Runs<V>,
+}
+
+#[derive(Debug)]
+struct Range<A> {
+    first: A,
+    last: A,
+    /// Where the range is that ends last, of this one and all before it. If that ends too soon for an address, all do.
+    farthest: u32,
+    /// One past the nearest earlier range that ends later; 0 if none does.
+    /// A search for all that cover an address follows these, skipping what ends too soon.
+    outlasted_by: u32,
+}
+
+impl<A: Copy> Range<A> {
+    fn ends(&self) -> (A, A) {
+        (self.first, self.last)
+    }
+}
+
+/// In a large table, where each value of the leading bits starts. It spares a search most of its cache misses.
+#[derive(Debug)]
+struct Index(Vec<u32>);
+
+impl Index {
+    fn bucket<A: Into<u128>>(address: A, buckets: usize) -> usize {
+        (((address.into() >> (size_of::<A>() * 8 - 32)) as u64 * buckets as u64) >> 32) as usize
+    }
+
+    fn new<A: Into<u128>>(sorted: impl ExactSizeIterator<Item = A>) -> Self {
+        let buckets = sorted.len() / ADDRESSES_A_BUCKET;
+        if buckets < 2 {
+            return Self(Vec::new());
+        }
+        let mut starts = vec![0; buckets + 1];
+        for address in sorted {
+            starts[Self::bucket(address, buckets) + 1] += 1;
+        }
+        for bucket in 1..=buckets {
+            starts[bucket] += starts[bucket - 1];
+        }
+        Self(starts)
+    }
+
+    /// The entries that start near an address, and how many come before them.
+    fn near<'a, T>(&self, entries: &'a [T], address: impl Into<u128>) -> (usize, &'a [T]) {
+        let Some(buckets) = self.0.len().checked_sub(1) else { return (0, entries) };
+        let bucket = Self::bucket(address, buckets);
+        let (from, to) = (self.0[bucket] as usize, self.0[bucket + 1] as usize);
+        (from, &entries[from..to])
+    }
 }
 
 /// Values by position, run-length encoded.
@@ -47,13 +94,13 @@ impl<V> Runs<V> {
     }
 
     /// Pairs each key, from `position` on, with its value.
-    fn zip<'a, K: Copy>(
+    fn zip<'a, K>(
         &'a self,
         keys: &'a [K],
         position: usize,
-    ) -> impl Iterator<Item = (K, &'a V)> {
+    ) -> impl Iterator<Item = (&'a K, &'a V)> {
         let mut run = self.run_at(position);
-        keys.iter().enumerate().skip(position).map(move |(position, &key)| {
+        keys.iter().enumerate().skip(position).map(move |(position, key)| {
             run += usize::from(
                 self.starts.get(run + 1).is_some_and(|&next| next as usize == position),
             );
@@ -75,10 +122,10 @@ impl<V> Runs<V> {
 impl<A: Copy + Ord + Into<u128>, V> Family<A, V> {
     const EMPTY: Self = Self {
         addresses: Vec::new(),
-        index: Vec::new(),
+        address_index: Index(Vec::new()),
         address_values: Runs::EMPTY,
         ranges: Vec::new(),
-        outlasted_by: Vec::new(),
+        range_index: Index(Vec::new()),
         range_values: Runs::EMPTY,
     };
 
@@ -91,57 +138,54 @@ impl<A: Copy + Ord + Into<u128>, V> Family<A, V> {
             self.addresses.push(first);
             return;
         }
-        let mut before = self.ranges.len();
-        while before > 0 && self.ranges[before - 1].1 <= last {
-            before = self.outlasted_by[before - 1] as usize;
-        }
-        self.range_values.push(self.ranges.len(), value);
-        self.ranges.push((first, last));
-        self.outlasted_by.push(before as u32);
+        let position = self.ranges.len();
+        let outlasted_by = self.outlasting(position, |end| end > last) as u32;
+        let earlier = self.ranges.last().map(|range| range.farthest);
+        let farthest =
+            earlier.filter(|&at| self.ranges[at as usize].last >= last).unwrap_or(position as u32);
+        self.range_values.push(position, value);
+        self.ranges.push(Range { first, last, farthest, outlasted_by });
     }
 
-    fn bucket(address: A, buckets: usize) -> usize {
-        (((address.into() >> (size_of::<A>() * 8 - 32)) as u64 * buckets as u64) >> 32) as usize
+    /// One past the last range before a position whose end is late enough; 0 if there is none.
+    fn outlasting(&self, mut before: usize, is_late_enough: impl Fn(A) -> bool) -> usize {
+        while before > 0 && !is_late_enough(self.ranges[before - 1].last) {
+            before = self.ranges[before - 1].outlasted_by as usize;
+        }
+        before
     }
 
-    fn build_index(&mut self) {
-        let buckets = self.addresses.len() / ADDRESSES_A_BUCKET;
-        if buckets > 1 {
-            self.index = vec![0; buckets + 1];
-            self.addresses
-                .iter()
-                .for_each(|&address| self.index[Self::bucket(address, buckets) + 1] += 1);
-            (1..=buckets).for_each(|bucket| self.index[bucket] += self.index[bucket - 1]);
-        }
+    fn build_indexes(&mut self) {
+        self.address_index = Index::new(self.addresses.iter().copied());
+        self.range_index = Index::new(self.ranges.iter().map(|range| range.first));
     }
 
     fn get(&self, first: A, last: A) -> Option<&V> {
         if first == last {
-            let (from, to) = match self.index.len() {
-                0 => (0, self.addresses.len()),
-                edges => {
-                    let bucket = Self::bucket(first, edges - 1);
-                    (self.index[bucket] as usize, self.index[bucket + 1] as usize)
-                }
-            };
-            self.addresses[from..to]
-                .binary_search(&first)
-                .ok()
-                .map(|at| self.address_values.at(from + at))
+            let (from, near) = self.address_index.near(&self.addresses, first);
+            near.binary_search(&first).ok().map(|at| self.address_values.at(from + at))
         } else {
-            self.ranges.binary_search(&(first, last)).ok().map(|at| self.range_values.at(at))
+            let (from, near) = self.range_index.near(&self.ranges, first);
+            near.binary_search_by_key(&(first, last), Range::ends)
+                .ok()
+                .map(|at| self.range_values.at(from + at))
         }
     }
 
+    /// The first range that it yields, or that there is none, takes the same few steps however deeply they nest.
     fn covering(&self, address: A) -> impl Iterator<Item = ((A, A), &V)> {
-        let mut before = self.ranges.partition_point(|&(first, _)| first <= address);
-        let ranges = std::iter::from_fn(move || {
-            while before > 0 && self.ranges[before - 1].1 < address {
-                before = self.outlasted_by[before - 1] as usize;
-            }
-            before = before.checked_sub(1)?;
-            Some((self.ranges[before], self.range_values.at(before)))
+        let (from, near) = self.range_index.near(&self.ranges, address);
+        let mut before = from + near.partition_point(|range| range.first <= address);
+        let farthest = before.checked_sub(1).map(|at| self.ranges[at].farthest as usize);
+        let farthest = farthest.filter(|&at| self.ranges[at].last >= address);
+        let others = std::iter::from_fn(move || {
+            farthest?;
+            before = self.outlasting(before, |end| end >= address).checked_sub(1)?;
+            Some(before)
         });
+        let ranges =
+            farthest.into_iter().chain(others.fuse().filter(move |&at| Some(at) != farthest));
+        let ranges = ranges.map(|at| (self.ranges[at].ends(), self.range_values.at(at)));
         self.get(address, address)
             .map(|value| ((address, address), value))
             .into_iter()
@@ -152,11 +196,12 @@ impl<A: Copy + Ord + Into<u128>, V> Family<A, V> {
         let addresses = self
             .address_values
             .zip(&self.addresses, self.addresses.partition_point(|&a| (a, a) < from));
-        let ranges =
-            self.range_values.zip(&self.ranges, self.ranges.partition_point(|&range| range < from));
+        let ranges = self
+            .range_values
+            .zip(&self.ranges, self.ranges.partition_point(|range| range.ends() < from));
         addresses
-            .map(|(address, value)| ((address, address), value))
-            .merge_by(ranges, |a, b| a.0 < b.0)
+            .map(|(&address, value)| ((address, address), value))
+            .merge_by(ranges.map(|(range, value)| (range.ends(), value)), |a, b| a.0 < b.0)
     }
 }
 
@@ -261,8 +306,8 @@ impl<V: Clone + PartialEq> TableBuilder<V> {
     }
 
     pub fn finish(mut self) -> Table<V> {
-        self.table.v4.build_index();
-        self.table.v6.build_index();
+        self.table.v4.build_indexes();
+        self.table.v6.build_indexes();
         self.table
     }
 }

@@ -23,6 +23,8 @@ pub struct Load {
     pub path: &'static str,
     pub connection: &'static str,
     pub connections: u32,
+    /// Of the requests, as `load.lua` names them.
+    pub shape: &'static str,
     /// The file that lists them.
     pub clients: &'static str,
     pub seconds: u32,
@@ -33,6 +35,7 @@ pub const FORWARDED: Load = Load {
     path: "/catalogue/item?id=42",
     connection: "keep-alive",
     connections: 128,
+    shape: "usual",
     clients: "served",
     seconds: 1,
 };
@@ -56,7 +59,7 @@ pub fn wrk(bench: &Bench, peer: &Peer<'_>, load: Load) -> f64 {
         &url,
         "--",
     ]);
-    wrk.arg(bench.folder.path().join(load.clients)).arg(load.connection);
+    wrk.arg(bench.folder.path().join(load.clients)).args([load.connection, load.shape]);
     let report = output(&mut wrapped(&LOAD_CORE, &wrk));
     let totals: Vec<f64> = report
         .split("totals ")
@@ -146,7 +149,7 @@ pub fn requests(bench: &Bench) {
             bench
                 .peers()
                 .iter()
-                .map(|peer| format!("{:.1}", cell(peer)))
+                .map(|peer| format!("{:.2}", cell(peer)))
                 .collect::<Vec<_>>()
                 .join(" | ")
         )
@@ -170,6 +173,19 @@ pub fn requests(bench: &Bench) {
         control.memory("VmRSS"),
         control.memory("VmHWM")
     );
+}
+
+/// Requests of other shapes than the usual one.
+pub fn shapes(bench: &Bench) {
+    begin(bench, "Other requests");
+    for (name, load) in [
+        ("Forty headers", Load { shape: "headers", ..FORWARDED }),
+        ("A 4 KB cookie", Load { shape: "cookie", ..FORWARDED }),
+        ("Small POSTs", Load { shape: "post", ..FORWARDED }),
+        ("Chunked answers", Load { path: "/chunked", ..FORWARDED }),
+    ] {
+        compare(bench, name, |peer| wrk(bench, peer, load));
+    }
 }
 
 pub fn protocols(bench: &Bench) {

@@ -17,9 +17,10 @@ use crate::peers::Bench;
 
 type Part = (&'static str, fn(&Bench));
 
-const PARTS: [Part; 9] = [
+const PARTS: [Part; 10] = [
     ("requests", cost::requests),
     ("protocols", cost::protocols),
+    ("shapes", cost::shapes),
     ("bans", bans::run),
     ("calls", calls::run),
     ("fleet", fleet::run),

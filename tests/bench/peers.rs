@@ -69,10 +69,10 @@ impl Bench {
         fs::write(path("large"), vec![b'x'; 1 << 20]).unwrap();
         let listens: String =
             upstreams.iter().map(|address| format!("listen {address} backlog=4096;")).collect();
+        let page = "x".repeat(1024);
         let site = format!(
             "server {{ {listens} keepalive_requests 100000000; default_type text/html; sendfile on;
-               location / {{ return 200 '{}'; }} location /large {{ root {}; }} }}",
-            "x".repeat(1024),
+               location / {{ return 200 '{page}'; }} location /chunked {{ ssi on; return 200 '{page}'; }} location /large {{ root {}; }} }}",
             folder.path().display()
         );
         let origin = start_nginx("origin", &LOAD_CORE, upstreams[0], "", &site);

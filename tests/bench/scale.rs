@@ -1,8 +1,9 @@
 //! Latency at a fixed rate, also during updates, and what the size of the list and a second worker cost.
 
 use std::{
+    collections::HashSet,
     fs,
-    net::SocketAddr,
+    net::{Ipv4Addr, SocketAddr},
     process::Command,
     sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
     thread::{self, sleep},
@@ -24,6 +25,8 @@ use crate::{
     peers::{Bench, LIMIT, LOAD_CORE, NAMES, PROXY_CORE, Peer},
     setting, table,
 };
+
+const ONE_WORKER: [&str; 2] = ["--workers", "1"];
 
 /// The 99th percentile in milliseconds. Each millisecond's requests go out together, and are timed from when they were due.
 fn p99(proxy: SocketAddr, each_ms: usize) -> f64 {
@@ -80,11 +83,11 @@ fn during(
 }
 
 /// A control plane with a list, and a sidecar.
-fn site(bench: &Bench, list: &[String], workers: &str, cores: &str) -> (Node, Node) {
+fn site(bench: &Bench, list: &[String], flags: &[&str], cores: &str) -> (Node, Node) {
     let control = control(&shop(&bench.upstreams, LIMIT));
     grpc::replace_list(&mut control.admin(), "feed", list).unwrap();
     let sidecar = Node::sidecar(&control.url(), |mut command, _| {
-        wrapped(&["taskset", "-c", cores], command.args(["--workers", workers]))
+        wrapped(&["taskset", "-c", cores], command.args(flags))
     });
     (control, sidecar.ready())
 }
@@ -99,7 +102,7 @@ pub fn latency(bench: &Bench) {
         &[&[""], &NAMES[..]].concat(),
     );
 
-    let (control, sidecar) = site(bench, &bench.banned, "1", PROXY_CORE[2]);
+    let (control, sidecar) = site(bench, &bench.banned, &ONE_WORKER, PROXY_CORE[2]);
     // In a fleet the control plane and its callers have hosts of their own. Here they get the time that is left over.
     output(Command::new("chrt").args(["-aip", "0", &control.process.id().to_string()]));
     let (admin, memory) = (control.admin(), sidecar.process.memory("VmRSS"));
@@ -172,6 +175,22 @@ fn cost_table(bench: &Bench, title: &str, sides: &[(&str, &Node, Load)]) {
     }
 }
 
+/// The networks from /24 to /31 around banned addresses, wherever they hold no client that is to be served.
+fn nested_networks(bench: &Bench) -> Vec<String> {
+    let bits = |address: &str| address.parse::<Ipv4Addr>().unwrap().to_bits();
+    let served = fs::read_to_string(bench.folder.path().join("served")).unwrap();
+    let spared: HashSet<_> = served.lines().map(|client| bits(client) >> 8).collect();
+    let centres = bench
+        .banned
+        .iter()
+        .map(|address| bits(address))
+        .filter(|centre| !spared.contains(&(centre >> 8)));
+    let around = |centre: u32| {
+        (1..=8).map(move |free| format!("{}/{}", Ipv4Addr::from(centre >> free << free), 32 - free))
+    };
+    centres.flat_map(around).take(bench.banned.len()).collect()
+}
+
 pub fn run(bench: &Bench) {
     write_clients(bench);
     let mut mixed = bench.banned.clone();
@@ -179,21 +198,45 @@ pub fn run(bench: &Bench) {
         (0..500_000u32).map(|number| format!("2001:db8:{:x}:{:x}::/64", number >> 8, number & 255)),
     );
     mixed.extend(
-        (0..500_000u32)
-            .map(|number| format!("{}/28", std::net::Ipv4Addr::from((80 << 24) + number * 512))),
+        (0..500_000u32).map(|number| format!("{}/28", Ipv4Addr::from((80 << 24) + number * 512))),
     );
-    let lists = [&bench.banned[..1000], &grpc::addresses(1 << 26..(1 << 26) + 10_000_000), &mixed];
-    let sites = lists.map(|list| site(bench, list, "1", PROXY_CORE[2]));
-    let names = ["1,000 bans", "10 million", "2 million, with IPv6 and networks"];
+    let nested = nested_networks(bench);
+    let lists = [
+        &bench.banned[..1000],
+        &bench.banned,
+        &grpc::addresses(1 << 26..(1 << 26) + 10_000_000),
+        &mixed,
+        &nested,
+    ];
+    let sites = lists.map(|list| site(bench, list, &ONE_WORKER, PROXY_CORE[2]));
+    let names = [
+        "1,000 bans",
+        "1 million",
+        "10 million",
+        "2 million, with IPv6 and networks",
+        "1 million networks, nested 8 deep",
+    ];
+    let sides = std::array::from_fn::<_, 5, _>(|index| (names[index], &sites[index].1, FORWARDED));
+    cost_table(bench, "The size of the list", &sides);
+
+    let log = bench.folder.path().join("access.log");
+    let logging = ["combined", "json"].map(|format| {
+        let flags = ["--access-log", log.to_str().unwrap(), "--access-log-format", format];
+        site(bench, &bench.banned, &[&ONE_WORKER[..], &flags].concat(), PROXY_CORE[2])
+    });
     cost_table(
         bench,
-        "The size of the list",
-        &std::array::from_fn::<_, 3, _>(|index| (names[index], &sites[index].1, FORWARDED)),
+        "The access log",
+        &[
+            ("Off", &sites[1].1, FORWARDED),
+            ("Combined", &logging[0].1, FORWARDED),
+            ("JSON", &logging[1].1, FORWARDED),
+        ],
     );
 
     fs::write(bench.folder.path().join("one"), "192.0.2.1").unwrap();
     let ([one, two], hot) = (
-        ["1", "2"].map(|workers| site(bench, &bench.banned, workers, "0,1")),
+        ["1", "2"].map(|workers| site(bench, &bench.banned, &["--workers", workers], "0,1")),
         Load { clients: "one", ..FORWARDED },
     );
     cost_table(

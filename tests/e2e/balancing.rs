@@ -7,7 +7,7 @@ use sidegate_harness::{
     grpc,
     http::{Connection, request},
     nginx::Nginx,
-    process::{free_address, with_hosts},
+    process::{free_address, slow_names, with_hosts},
     upstream::Upstream,
     wait::{eventually, throughout},
 };
@@ -194,4 +194,26 @@ fn a_name_gives_all_its_addresses_follows_dns_and_keeps_its_last_good_answer() {
     fs::write(first.path("hosts"), "").unwrap();
     control.await_status("cannot resolve app.test");
     throughout(0.5, "the last answer stays", || choices(first.address, &clients[..1]) == ["4"]);
+}
+
+#[test]
+fn a_slow_name_gets_its_answer_and_holds_up_no_other() {
+    let port = free_address().port();
+    let _apps = ["2", "3", "4"]
+        .map(|host| Upstream::named_at(host, format!("127.0.0.{host}:{port}").parse().unwrap()));
+    let control = control(&format!(
+        "[services.shop]\nupstreams = ['quick.test:{port}']\nroutes = [{{ path = '/slow', upstreams = ['slow.test:{port}'] }}]"
+    ));
+    let sidecar = Node::sidecar(&control.url(), |command, folder| {
+        let mut command =
+            with_hosts("127.0.0.2 quick.test\n127.0.0.4 slow.test\n", folder, &command);
+        slow_names(&mut command, folder, 5000);
+        command
+    })
+    .ready();
+    let answer = |path| sidecar.connect().get(path, &[]).text();
+    assert_eq!(answer("/"), "2");
+    fs::write(sidecar.path("hosts"), "127.0.0.3 quick.test\n127.0.0.4 slow.test\n").unwrap();
+    eventually("the quick name has moved", || answer("/") == "3");
+    eventually("the slow name has its address", || answer("/slow") == "4");
 }

@@ -10,11 +10,7 @@ use sidegate_harness::{
     wait::{eventually, throughout},
 };
 
-use crate::setup::{Site, curl};
-
-fn reached(sidecar: &Node, bound: &str) -> f64 {
-    sidecar.metric(&format!("sidegate_bound_reached_total{{bound=\"{bound}\"}}"))
-}
+use crate::setup::{Site, curl, reached};
 
 #[test]
 fn headers_and_bodies_past_their_size_are_refused() {

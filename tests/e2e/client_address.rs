@@ -82,12 +82,18 @@ fn the_proxy_protocol_is_read_from_trusted_peers_only() {
     ]
     .concat();
     let local = b"\r\n\r\n\0\r\nQUIT\n\x20\0\0\0".to_vec();
+    let unix = [&b"\r\n\r\n\0\r\nQUIT\n\x21\x31\0\xd8"[..], &[b'a'; 216]].concat();
+    let unspecified = b"\r\n\r\n\0\r\nQUIT\n\x21\0\0\0".to_vec();
     let v6 = b"PROXY TCP6 2001:db8::1 2001:db8::2 5050 80\r\n".to_vec();
     for (header, client) in [
         (v1("192.0.2.1").into_bytes(), "192.0.2.1"),
         (v2, "192.0.2.2"),
         (v6, "2001:db8::1"),
         (local, "127.0.0.1"),
+        (b"PROXY UNKNOWN\r\n".to_vec(), "127.0.0.1"),
+        (b"PROXY UNKNOWN 192.0.2.66 192.0.2.200 5050 80\r\n".to_vec(), "127.0.0.1"),
+        (unix, "127.0.0.1"),
+        (unspecified, "127.0.0.1"),
     ] {
         let mut connection = site.sidecar.connect();
         header.chunks(7).for_each(|piece| _ = connection.write(piece));

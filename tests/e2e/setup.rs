@@ -54,6 +54,11 @@ pub fn limit(settings: &str) -> String {
     format!("[[services.shop.limits]]\nname = \"test\"\n{settings}\n")
 }
 
+/// How often a bound was reached.
+pub fn reached(sidecar: &Node, bound: &str) -> f64 {
+    sidecar.metric(&format!("sidegate_bound_reached_total{{bound=\"{bound}\"}}"))
+}
+
 pub fn curl(arguments: &str) -> Outcome {
     Outcome::of(
         Command::new("curl")
@@ -106,7 +111,13 @@ pub fn steady_client(address: SocketAddr, client: &'static str, status: u16) -> 
 
 /// One stream whose window is never opened leaves the others room.
 pub async fn http2_client(site: &Site) -> h2::client::SendRequest<bytes::Bytes> {
-    let socket = tokio::net::TcpStream::connect(site.sidecar.address).await.unwrap();
+    http2_over(site.sidecar.connect()).await
+}
+
+pub async fn http2_over(connection: Connection) -> h2::client::SendRequest<bytes::Bytes> {
+    let socket = connection.0.into_inner();
+    socket.set_nonblocking(true).unwrap();
+    let socket = tokio::net::TcpStream::from_std(socket).unwrap();
     let mut builder = h2::client::Builder::new();
     let (sender, connection) =
         builder.initial_connection_window_size(1 << 20).handshake(socket).await.unwrap();

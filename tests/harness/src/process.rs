@@ -80,9 +80,18 @@ pub fn with_hosts(hosts: &str, folder: &Path, inner: &Command) -> Command {
 
 /// Makes each of the command's syncs to disk take this much longer.
 pub fn slow_disk(command: &mut Command, folder: &Path, delay_ms: u32) {
-    let (source, library) =
-        (concat!(env!("CARGO_MANIFEST_DIR"), "/src/slow_disk.c"), folder.join("slow_disk.so"));
-    let flags = ["-shared", "-fPIC", &format!("-DDELAY_MS={delay_ms}"), source, "-o"];
+    preload("slow_disk", command, folder, delay_ms);
+}
+
+/// Makes each look-up of a name that starts with `slow` take this much longer.
+pub fn slow_names(command: &mut Command, folder: &Path, delay_ms: u32) {
+    preload("slow_names", command, folder, delay_ms);
+}
+
+fn preload(name: &str, command: &mut Command, folder: &Path, delay_ms: u32) {
+    let source = format!("{}/src/{name}.c", env!("CARGO_MANIFEST_DIR"));
+    let library = folder.join(format!("{name}.so"));
+    let flags = ["-shared", "-fPIC", &format!("-DDELAY_MS={delay_ms}"), &source, "-o"];
     output(Command::new("cc").args(flags).arg(&library));
     command.env("LD_PRELOAD", library);
 }
