@@ -11,19 +11,22 @@ use foldhash::{HashMap, fast::RandomState};
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use sidegate_shared::{policy::Bounds, target::Target};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 const SHARDS: usize = 64;
 /// File descriptors for listeners, files, the control plane and health checks.
 const OWN_DESCRIPTORS: usize = 64;
 const WIDE_WINDOWS: usize = 512;
+const WIDE_WINDOWS_PER_ADDRESS: usize = 32;
+const SHARE: usize = 4096;
 
 pub struct Census {
     pub open: AtomicUsize,
     connections: PerClient,
     requests: PerClient,
     /// One for each HTTP/2 connection that may send much of its uploads ahead.
-    pub wide_windows: Semaphore,
+    wide_windows: Semaphore,
+    wide_windows_held: PerClient,
     /// Half of the file descriptors are for clients, and half for upstreams.
     pub descriptor_room: usize,
 }
@@ -46,6 +49,7 @@ impl Default for Census {
             connections: PerClient::default(),
             requests: PerClient::default(),
             wide_windows: Semaphore::new(WIDE_WINDOWS),
+            wide_windows_held: PerClient::default(),
             descriptor_room: ((descriptors as usize).saturating_sub(OWN_DESCRIPTORS) / 2).max(4),
         }
     }
@@ -70,30 +74,56 @@ impl Census {
         self.open.load(Relaxed).saturating_sub(self.max_connections(bounds) * 9 / 10)
     }
 
+    fn usual_share(&self, bounds: &Bounds) -> usize {
+        SHARE.min(self.max_connections(bounds).div_ceil(2))
+    }
+
     /// Returns false if the address has its share already. Otherwise `connection_closed` must follow.
     pub fn connection_opened(&self, peer: IpAddr, bounds: &Bounds) -> bool {
-        let share = bounds.connections_per_address.get() as usize;
-        self.connections.enter(peer, share.min(self.descriptor_room / 2))
+        self.connections.enter(
+            peer,
+            bounds
+                .connections_per_address
+                .map_or(self.usual_share(bounds), |share| share.get() as usize),
+        )
     }
 
     pub fn connection_closed(&self, peer: IpAddr) {
         self.connections.leave(peer);
     }
 
-    /// `None` if the address has its share already.
-    pub fn begin_request(&self, client: IpAddr, bounds: &Bounds) -> Option<InFlight<'_>> {
-        let share = bounds.requests_per_address.unwrap_or(bounds.connections_per_address).get();
-        let has_room = self.requests.enter(client, (share as usize).min(self.descriptor_room / 4));
-        has_room.then(|| InFlight(&self.requests, client))
+    /// Returns false if the address has its share already. Otherwise `request_ended` must follow.
+    pub fn request_began(&self, client: IpAddr, bounds: &Bounds) -> bool {
+        let chosen = bounds.requests_per_address.or(bounds.connections_per_address);
+        let usual = SHARE.min(self.descriptor_room / 4);
+        self.requests.enter(client, chosen.map_or(usual, |share| share.get() as usize))
+    }
+
+    pub fn request_ended(&self, client: IpAddr) {
+        self.requests.leave(client);
+    }
+
+    /// `None` if there is none left, in all or for a peer that has a share.
+    pub fn wide_window(&self, peer: Option<IpAddr>) -> Option<WideWindow<'_>> {
+        let permit = self.wide_windows.try_acquire().ok()?;
+        let has_room =
+            peer.is_none_or(|peer| self.wide_windows_held.enter(peer, WIDE_WINDOWS_PER_ADDRESS));
+        has_room.then(|| WideWindow { census: self, peer, _permit: permit })
     }
 }
 
-/// One request's place in its client's count.
-pub struct InFlight<'a>(&'a PerClient, IpAddr);
+/// A window that a client was given cannot be taken back, so this lasts as long as its connection.
+pub struct WideWindow<'a> {
+    census: &'a Census,
+    peer: Option<IpAddr>,
+    _permit: SemaphorePermit<'a>,
+}
 
-impl Drop for InFlight<'_> {
+impl Drop for WideWindow<'_> {
     fn drop(&mut self) {
-        self.0.leave(self.1);
+        if let Some(peer) = self.peer {
+            self.census.wide_windows_held.leave(peer);
+        }
     }
 }
 

@@ -2,23 +2,30 @@
 
 use std::{
     fs,
+    io::Write,
     sync::{Arc, RwLock},
 };
 
 use bytes::Bytes;
 use sidegate_harness::{
     certificates::Authority,
-    fleet::{Node, pair},
+    fleet::Node,
     grpc::RUNTIME,
     http::{Connection, request},
-    process::{allow_many_files, wrapped},
+    process::{allow_many_files, bound, free_address, wrapped},
     upstream::Upstream,
     wait::{eventually, throughout},
 };
 
-use crate::setup::{Site, curl, http2_over, reached};
+use crate::setup::{Site, curl, http2_over, limit, reached};
 
 const FLOODER: &str = "127.0.0.9";
+const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+
+/// HEADERS for GET / at host "a".
+fn get_frame(stream: u32) -> Vec<u8> {
+    [&b"\0\0\x06\x01\x05"[..], &stream.to_be_bytes(), b"\x82\x86\x84\x01\x01a"].concat()
+}
 
 fn slow_page() -> Upstream {
     Upstream::new(|call| {
@@ -150,21 +157,17 @@ fn one_address_that_dribbles_cannot_fill_the_connections() {
 
 #[test]
 fn a_banned_peers_connections_give_way_first() {
-    let site = Site::new("bounds = { connections = 40 }");
+    let site = Site::new("bounds = { connections = 40, connections_per_address = 40 }");
     let mut visitors = [(); 4].map(|()| Connection::from("127.0.0.8", site.sidecar.address));
     assert_eq!(visitors.each_mut().map(|visitor| visitor.get("/", &[]).status()), [200; 4]);
     site.control.ok(&format!("ban add {FLOODER}"));
-    let starts: [&[u8]; 4] = [
-        b"",
-        b"GET / HTTP/1.1\r\nA: ",
-        b"GET / HTTP/1.1\r\nHost: a\r\n\r\n",
-        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
-    ];
+    let starts: [&[u8]; 4] =
+        [b"", b"GET / HTTP/1.1\r\nA: ", b"GET / HTTP/1.1\r\nHost: a\r\n\r\n", PREFACE];
     let mut flood = Vec::new();
     for start in starts.iter().cycle().take(120) {
         let connection = flood.push_mut(Connection::from(FLOODER, site.sidecar.address));
         // The sidecar may have closed it already.
-        let _ = std::io::Write::write_all(connection.0.get_mut(), start);
+        let _ = connection.0.get_mut().write_all(start);
         assert_eq!(site.statuses(["192.0.2.1"]), [200]);
     }
     assert!(site.sidecar.metric("sidegate_connections_dropped_total") >= 80.0);
@@ -198,22 +201,83 @@ fn a_banned_peer_that_is_dropped_before_its_handshake_is_counted_and_logged() {
 }
 
 #[test]
-fn a_slow_page_is_not_tried_elsewhere_and_ejects_no_server() {
-    let (apps, backup) = ([(); 3].map(|()| slow_page()), Upstream::named("backup"));
-    let [a, b, c] = apps.each_ref().map(|app| app.address);
-    let (_control, sidecar) = pair(&format!(
-        "[services.shop]\nupstreams = ['{a}', '{b}', '{c}', {{ address = '{}', backup = true }}]\ntimeouts = {{ read = '1s' }}",
-        backup.address
-    ));
-    let mut waiting = [(); 12].map(|()| sidecar.connect());
-    for (number, connection) in waiting.iter_mut().enumerate() {
-        connection.write(request(["GET", "POST"][number % 2], "/slow", &[], ""));
-    }
-    assert_eq!(waiting.map(|mut connection| connection.head().status()), [504; 12]);
-    let deliveries = apps.iter().flat_map(Upstream::seen).filter(|seen| seen.target() == "/slow");
-    assert_eq!(
-        (deliveries.count(), sidecar.connect().get("/", &[]).text()),
-        (12, "app".to_owned())
+fn an_address_has_half_of_a_lowered_bound_on_connections() {
+    let site = Site::before(slow_page(), "bounds = { connections = 20 }");
+    let mut flood = [(); 10].map(|()| Connection::from(FLOODER, site.sidecar.address));
+    flood.iter_mut().for_each(|connection| _ = connection.write(request("GET", "/slow", &[], "")));
+    eventually("all are in flight", || site.app.seen().len() == 10);
+    assert_eq!(Connection::from(FLOODER, site.sidecar.address).get("/", &[]).status(), 503);
+    assert_eq!(site.statuses(["192.0.2.1"]), [200]);
+}
+
+#[test]
+fn an_answer_that_its_client_does_not_take_and_a_kept_upstream_connection_count_as_requests() {
+    let site = Site::new("bounds = { requests_per_address = 4 }");
+    let status = || Connection::from(FLOODER, site.sidecar.address).get("/", &[]).status();
+    let mut deaf = Connection::from(FLOODER, site.sidecar.address);
+    // Its settings give each stream a window of zero.
+    deaf.write([PREFACE, b"\0\0\x06\x04\0\0\0\0\0\0\x04\0\0\0\0"].concat());
+    [1, 3, 5, 7].into_iter().for_each(|stream| _ = deaf.write(get_frame(stream)));
+    eventually("the upstream has answered all", || {
+        site.sidecar.metric("sidegate_requests_total{decision=\"forwarded\"}") == 4.0
+    });
+    assert_eq!(status(), 429);
+    drop(deaf);
+    eventually("it has its share back", || status() == 200);
+
+    let mut logins = [(); 4].map(|()| Connection::from(FLOODER, site.sidecar.address));
+    let statuses =
+        logins.each_mut().map(|login| login.get("/", &["Authorization: NTLM x"]).status());
+    assert_eq!(statuses, [200, 200, 200, 429]);
+}
+
+#[test]
+fn streams_that_are_reset_at_once_count_against_limits_and_reach_no_upstream() {
+    let site = Site::new(&limit("rate = '5/h'"));
+    let reset =
+        |stream: u32| [&b"\0\0\x04\x03\0"[..], &stream.to_be_bytes(), b"\0\0\0\x08"].concat();
+    let streams = (1..40).step_by(2).flat_map(|stream| [get_frame(stream), reset(stream)].concat());
+    let mut connection = Connection::from(FLOODER, site.sidecar.address);
+    connection.write([PREFACE, b"\0\0\0\x04\0\0\0\0\0", &Vec::from_iter(streams)].concat());
+    eventually("the rest are limited", || {
+        site.sidecar.metric("sidegate_requests_total{decision=\"limited\"}") == 15.0
+    });
+    assert_eq!(site.app.server.accepted(), 0);
+}
+
+#[test]
+fn one_address_gets_only_some_of_the_wide_windows() {
+    let site = Site::new("");
+    let upload = |source| {
+        open_streams(Connection::from(source, site.sidecar.address), 1, |_| {
+            http::Request::post("http://a/")
+        })
+    };
+    let _flood = [FLOODER; 40].map(upload);
+    let _other = upload("127.0.0.8");
+    eventually("all have reached the upstream", || site.app.server.accepted() == 41);
+    assert_eq!(reached(&site.sidecar, "http2_uploads"), 40.0 - 32.0);
+}
+
+#[test]
+fn a_ban_ends_a_request_that_is_connecting_and_an_upload_that_is_being_dropped() {
+    // With its queue full, a listener leaves further connection attempts unanswered.
+    let address = free_address();
+    let deaf = bound(address).unwrap();
+    deaf.listen(0).unwrap();
+    let _filler = Connection::open(address);
+    let route = format!(
+        "routes = [{{ path = '/deaf', upstreams = ['{address}'], timeouts = {{ connect = '10m' }} }}]"
     );
-    assert!(backup.seen().is_empty() && !sidecar.process.log().contains("passed over"));
+    let site = Site::new(&route);
+    let [mut connecting, mut uploading] =
+        [(); 2].map(|()| Connection::from(FLOODER, site.sidecar.address));
+    connecting.write(request("GET", "/deaf", &[], ""));
+    assert_eq!(
+        uploading.send(request("POST", "/raw", &["Content-Length: 1000000000"], "")).status(),
+        200
+    );
+    site.control.ok(&format!("ban add {FLOODER}"));
+    assert_eq!(connecting.send("").status(), 403);
+    eventually("the upload is cut off", || uploading.0.get_mut().write_all(b"x").is_err());
 }

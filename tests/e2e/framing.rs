@@ -1,7 +1,8 @@
 //! Where messages start and end, as both sides of a real sidecar see it.
 
 use std::{
-    io::{BufRead, BufReader, Read, Write},
+    io::{self, BufRead, BufReader, Read, Write},
+    net::Shutdown,
     process::{Command, Stdio},
     thread::{self, sleep},
     time::Duration,
@@ -13,10 +14,10 @@ use sidegate_harness::{
     http::request,
     process::{free_address, output},
     upstream::{Server, Upstream},
-    wait::throughout,
+    wait::{eventually, throughout},
 };
 
-use crate::setup::{Site, curl};
+use crate::setup::{Site, curl, reached};
 
 const AMBIGUOUS: [&str; 6] = [
     "Content-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
@@ -106,6 +107,11 @@ fn a_post_with_no_body_gets_a_length_and_a_get_gets_none() {
             .expect(0, "app");
         assert_eq!(site.app.last().header("content-length"), length, "{method}");
     }
+    let node = "const session = require('http2').connect(process.argv[1]);
+    session.request({ ':method': 'POST' }).end().on('end', () => session.close()).resume();";
+    output(Command::new("node").args(["-e", node, &site.sidecar.url()]));
+    let seen = site.app.last();
+    assert_eq!((&*seen.first_line, seen.header("content-length")), ("POST / HTTP/1.1", Some("0")));
 }
 
 #[test]
@@ -226,4 +232,67 @@ fn a_wrong_http2_preface_gets_goaway() {
     assert!(
         client.wait_with_output().unwrap().stdout.ends_with(GOAWAY) && site.app.seen().is_empty()
     );
+}
+
+#[test]
+fn the_end_of_an_upload_is_delivered_though_its_client_has_half_closed_and_its_answer_has_begun() {
+    let app = Upstream::new(|call| {
+        call.write("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n")?;
+        sleep(Duration::from_millis(200));
+        let length = call.request.header("content-length").unwrap().parse().unwrap();
+        io::copy(&mut call.socket.take(length), &mut io::sink())?;
+        call.write("ok")
+    });
+    let site = Site::before(app, "");
+    // One of these sizes ends just past what the sockets on the way can hold.
+    let upload = |size: usize| {
+        let mut connection = site.sidecar.connect();
+        connection.write(request("POST", "/raw", &[], &"x".repeat(size)));
+        connection.0.get_ref().shutdown(Shutdown::Write).unwrap();
+        assert_eq!(connection.send("").text(), "ok", "{size}");
+    };
+    thread::scope(|scope| (1..16).for_each(|step| drop(scope.spawn(move || upload(step << 16)))));
+}
+
+#[test]
+fn an_answer_with_no_length_is_not_passed_as_whole_when_its_server_dies_during_the_upload() {
+    let app = Upstream::new(|call| {
+        call.write("HTTP/1.0 200 OK\r\n\r\nhalf")?;
+        sleep(Duration::from_millis(200));
+        call.hang_up()
+    });
+    let site = Site::before(app, "");
+    let mut connection = site.sidecar.connect();
+    connection.write(request("POST", "/raw", &["Content-Length: 20000000"], ""));
+    let mut socket = connection.0.get_ref().try_clone().unwrap();
+    thread::spawn(move || io::copy(&mut io::repeat(0).take(20_000_000), &mut socket));
+    let mut answer = connection.head();
+    assert!(answer.status() == 200 && answer.read_body(&mut connection.0).is_err());
+}
+
+#[test]
+fn an_http2_client_gets_what_came_before_its_upstream_failed() {
+    let app = Upstream::new(|call| {
+        call.write("HTTP/1.1 201 X\r\nContent-Length: 9\r\n\r\nhalf").and_then(|()| call.hang_up())
+    });
+    let site = Site::before(app, "");
+    for _ in 0..20 {
+        let frames = output(Command::new("nghttp").args(["-v", &site.sidecar.url()]));
+        assert!(
+            [":status: 201", "half", "INTERNAL_ERROR"].iter().all(|part| frames.contains(part)),
+            "{frames}"
+        );
+    }
+}
+
+#[test]
+fn an_event_stream_that_is_not_read_ends_after_the_client_timeout() {
+    let app = Upstream::new(|call| {
+        call.write("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")?;
+        (0..1024).try_for_each(|_| call.write([0; 1 << 16]))
+    });
+    let site = Site::before(app, "bounds = { client_timeout = '1s' }");
+    let mut deaf = site.sidecar.connect();
+    deaf.write(request("GET", "/", &[], ""));
+    eventually("it is given up", || reached(&site.sidecar, "client_timeout") == 1.0);
 }

@@ -7,13 +7,13 @@ use std::sync::{
 
 use sidegate_harness::{
     fleet::{Node, pair, shop, sidecar},
-    http::get,
+    http::{get, request},
     process::free_address,
     upstream::Upstream,
     wait::eventually,
 };
 
-use crate::setup::{meanwhile, steady_client};
+use crate::setup::{Site, meanwhile, steady_client};
 
 /// The upstreams that answer a few requests, in alphabetical order.
 fn answering(sidecar: &Node) -> String {
@@ -140,4 +140,60 @@ fn drains_and_policy_changes_hold_across_the_fleet_and_fail_no_request() {
             assert_eq!(answering(&second), "ab");
         },
     );
+}
+
+#[test]
+fn a_slow_page_is_not_tried_elsewhere_and_ejects_no_server() {
+    for closes_on_probes in [false, true] {
+        let apps = [(); 3].map(|()| {
+            Upstream::new(move |call| match call.request.first_line.as_str() {
+                "GET / HTTP/1.1" => call.answer(200, "app"),
+                "OPTIONS / HTTP/1.1" if closes_on_probes => call.hang_up(),
+                "OPTIONS / HTTP/1.1" => call.answer(405, ""),
+                _ => call.hang(),
+            })
+        });
+        let ([a, b, c], backup) =
+            (apps.each_ref().map(|app| app.address), Upstream::named("backup"));
+        let (_control, sidecar) = pair(&format!(
+            "[services.shop]\nupstreams = ['{a}', '{b}', '{c}', {{ address = '{}', backup = true }}]\ntimeouts = {{ read = '2s' }}",
+            backup.address
+        ));
+        let mut waiting = [(); 12].map(|()| sidecar.connect());
+        for (number, connection) in waiting.iter_mut().enumerate() {
+            connection.write(request(["GET", "POST"][number % 2], "/slow", &[], ""));
+        }
+        assert_eq!(waiting.map(|mut connection| connection.head().status()), [504; 12]);
+        let deliveries =
+            apps.iter().flat_map(Upstream::seen).filter(|seen| seen.target() == "/slow");
+        assert_eq!((deliveries.count(), answering(&sidecar).as_str()), (12, "app"));
+        assert!(backup.seen().is_empty() && !sidecar.process.log().contains("passed over"));
+    }
+}
+
+#[test]
+fn uploads_that_a_server_tires_of_do_not_eject_it() {
+    let site = Site::before(Upstream::new(|call| call.hang_up()), "");
+    for _ in 0..5 {
+        let stalled = request("POST", "/raw", &["Content-Length: 10"], "") + "half";
+        assert_eq!(site.sidecar.connect().send(stalled).status(), 502);
+    }
+    assert!(!site.sidecar.process.log().contains("passed over"));
+}
+
+#[test]
+fn a_client_that_spoils_each_trial_does_not_keep_a_server_out() {
+    let (address, backup) = (free_address(), Upstream::named("backup"));
+    let (_control, sidecar) = pair(&format!(
+        "[services.shop]\nupstreams = ['{address}', {{ address = '{}', backup = true }}]\nbounds = {{ client_timeout = '50ms' }}",
+        backup.address
+    ));
+    assert_eq!(answering(&sidecar), "backup");
+    let primary = Upstream::named_at("primary", address);
+    eventually("a stalled upload was its trial", || {
+        let stalled = request("POST", "/", &["Content-Length: 1"], "");
+        assert_eq!(sidecar.connect().send(stalled).status(), 408);
+        primary.server.accepted() > 0
+    });
+    assert_eq!(answering(&sidecar), "primary");
 }

@@ -13,23 +13,31 @@ use sidegate_harness::{
 };
 use tokio::{net::TcpListener, time::sleep};
 
-use crate::setup::{Site, curl, http2_client};
+use crate::setup::{Site, curl, http2_client, http2_over};
 
-/// Reads each request to its end. Then `/cancel` is reset, `/slow` is answered after 2 s, `/hold` never ends, and the rest get 200.
+const CHATTER: usize = 150_000;
+
+/// Reads each request to its end. Then `/cancel` is reset, `/slow` is answered after 2 s, `/hold` never ends,
+/// `/chatter` sends many small frames, and the rest get 200.
 fn serve(max_streams: u32) -> SocketAddr {
     let listener = RUNTIME.block_on(TcpListener::bind(free_address())).unwrap();
     let address = listener.local_addr().unwrap();
     let answer = async |request: http::Request<h2::RecvStream>,
                         mut reply: h2::server::SendResponse<Bytes>| {
         let (head, mut body) = request.into_parts();
-        while body.data().await.is_some() {}
+        while let Some(Ok(data)) = body.data().await {
+            let _ = body.flow_control().release_capacity(data.len());
+        }
         match head.uri.path() {
             "/cancel" => return reply.send_reset(h2::Reason::CANCEL),
             "/slow" => sleep(Duration::from_secs(2)).await,
             _ => {}
         }
-        let held = head.uri.path() == "/hold";
+        let held = matches!(head.uri.path(), "/hold" | "/chatter");
         if let Ok(mut stream) = reply.send_response(http::Response::new(()), !held) {
+            for _ in 0..if head.uri.path() == "/chatter" { CHATTER } else { 0 } {
+                let _ = stream.send_data(Bytes::from("x"), false);
+            }
             let _ = std::future::poll_fn(|cx| stream.poll_reset(cx)).await;
         }
     };
@@ -119,4 +127,43 @@ fn another_connection_is_opened_when_the_upstream_allows_no_more_streams() {
     eventually("all are in flight together", || {
         control.json("status")["upstreams"][0]["requests_in_flight"] == held.len()
     });
+}
+
+#[test]
+fn many_small_frames_or_chunks_close_no_connection() {
+    let (_control, sidecar) = pair(&shop(&[serve(100)], "protocol = 'http2'"));
+    let chunks = "1\r\nx\r\n".repeat(100_000) + "0\r\n\r\n";
+    assert_eq!(
+        sidecar
+            .connect()
+            .send(request("POST", "/", &["Transfer-Encoding: chunked"], "") + &chunks)
+            .status(),
+        200
+    );
+    RUNTIME.block_on(async {
+        let mut client = http2_over(sidecar.connect()).await;
+        let (answer, mut body) =
+            client.send_request(http::Request::post("http://a/").body(()).unwrap(), false).unwrap();
+        (0..5000).for_each(|number| {
+            body.send_data(Bytes::from("x".repeat(20)), number == 4999).unwrap()
+        });
+        assert_eq!(answer.await.unwrap().status(), 200);
+
+        // Each answer waits unread behind a window that it has filled.
+        let mut answers = Vec::new();
+        for _ in 0..4 {
+            let asked =
+                client.send_request(http::Request::get("http://a/chatter").body(()).unwrap(), true);
+            answers.push(asked.unwrap().0.await.unwrap().into_body());
+        }
+        for body in answers.iter_mut().rev() {
+            let mut received = 0;
+            while received < CHATTER {
+                let length = body.data().await.unwrap().unwrap().len();
+                body.flow_control().release_capacity(length).unwrap();
+                received += length;
+            }
+        }
+    });
+    assert_eq!(sidecar.metric("sidegate_upstream_failures_total"), 0.0);
 }

@@ -6,7 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Connection, LINGER, linger};
+use super::{
+    Connection,
+    linger::{LINGER, drop_upload, linger},
+};
 use crate::{
     decide::refusal::Refusal,
     exchange::{self, finish_unread, put_refusal},
@@ -19,35 +22,41 @@ use crate::{
 const BRIEF_LINGER: Duration = Duration::from_millis(250);
 
 pub async fn serve(connection: &mut Connection, http1: &mut Http1, task: &Task) -> Option<()> {
-    let patience = loop {
+    let (patience, forwarded) = loop {
         let mut doing = None;
-        let exchange =
-            match poll_fn(|cx| poll_request(cx, connection, http1, task, &mut doing)).await {
-                Ok(head) => Box::pin(exchange::serve(
-                    &connection.client,
-                    http1,
-                    head?,
-                    task,
-                    &mut connection.timer,
-                )),
-                Err(refusal) => {
-                    break if refusal == Refusal::SlowHeader { BRIEF_LINGER } else { LINGER };
-                }
-            };
-        let was_forwarded = exchange.await;
+        let exchange = match poll_fn(|cx| poll_request(cx, connection, http1, task, &mut doing))
+            .await
+        {
+            Ok(head) => Box::pin(exchange::serve(
+                &connection.client,
+                http1,
+                head?,
+                task,
+                &mut connection.timer,
+            )),
+            Err(refusal) => {
+                break (if refusal == Refusal::SlowHeader { BRIEF_LINGER } else { LINGER }, None);
+            }
+        };
+        let forwarded = exchange.await;
         if !http1.is_reusable() {
             http1.expects_input().then_some(())?;
-            // A client may send all of a large body before it reads why the upstream did not want it.
-            break if was_forwarded {
-                connection.client.worker.bounds().idle_timeout.0
-            } else {
-                LINGER
-            };
+            break (LINGER, forwarded);
         }
     };
-    task.begin(Doing::Overhead(Instant::now()));
-    Box::pin(linger(&mut connection.timer, LINGER, patience, |cx| http1.stream.poll_close(cx)))
-        .await;
+    Box::pin(async move {
+        let poll_close = |cx: &mut Context<'_>| http1.stream.poll_close(cx);
+        match forwarded {
+            Some(_counted) => {
+                drop_upload(&connection.client, task, &mut connection.timer, poll_close).await
+            }
+            None => {
+                task.begin(Doing::Overhead(Instant::now()));
+                linger(&mut connection.timer, LINGER, patience, poll_close).await;
+            }
+        }
+    })
+    .await;
     None
 }
 

@@ -1,7 +1,9 @@
 //! Serves an HTTP/2 connection. Each stream is a task, which a ban or a timeout can end alone.
 
 use std::{
+    collections::VecDeque,
     future::poll_fn,
+    net::IpAddr,
     pin::pin,
     rc::Rc,
     task::{Context, Poll},
@@ -14,18 +16,22 @@ use h2::{
     server::{self, Builder},
 };
 use sidegate_shared::policy::Bounds;
-use tokio::{sync::SemaphorePermit, task::JoinSet, time::timeout};
+use tokio::{task::JoinSet, time::timeout};
 
-use super::{Connection, LINGER, linger};
+use super::{
+    Connection,
+    linger::{drop_upload, linger},
+};
 use crate::{
-    exchange::{self, Client},
+    census::WideWindow,
+    exchange::{self, Client, Forwarded},
     report::metrics::Bound,
     transport::{
-        Downstream, Stream, Timer,
-        http2::{Answering, Corked, Http2, SEND_BUFFER},
+        Corked, Stream, Timer,
+        http2::{Answering, Http2, SEND_BUFFER},
         poll_discard,
     },
-    wire::{Framing, Head},
+    wire::{Framing, Head, Name},
     worker::tasks::{Doing, Task},
 };
 
@@ -34,6 +40,10 @@ const STREAM_WINDOW: u32 = 128 << 10;
 const WIDE_WINDOW: u32 = 1 << 20;
 /// The protocol's own, which a connection starts with.
 const NARROW_WINDOW: u64 = 65_535;
+/// What h2 may hold in small frames before their requests read them. A stream's window of 20-byte messages fits.
+const SMALL_FRAMES: usize = 2 << 20;
+/// How long a request with no length waits to see whether it has a body at all.
+const BODY_BEGINS: Duration = Duration::from_millis(100);
 /// How long a client that has nothing left to receive gets to close its side.
 const FAREWELL: Duration = Duration::from_secs(1);
 
@@ -43,8 +53,12 @@ struct Streams<'a> {
     bounds: Bounds,
     h2: server::Connection<Corked, Bytes>,
     socket: Corked,
-    requests: JoinSet<()>,
-    wide_window: Option<SemaphorePermit<'a>>,
+    requests: JoinSet<Option<Forwarded>>,
+    /// Requests whose last bytes may still be waiting for the socket.
+    unsent: VecDeque<Forwarded>,
+    /// Set if the peer has a share of the sidecar.
+    counted_peer: Option<IpAddr>,
+    wide_window: Option<WideWindow<'a>>,
     waiting: Waiting,
     since: Instant,
     /// It has sent GOAWAY.
@@ -74,6 +88,7 @@ pub async fn serve(mut connection: Connection, stream: Stream, task: &Task) -> O
         .max_header_list_size(bounds.header_size.0 as u32)
         .initial_window_size(STREAM_WINDOW)
         .max_send_buffer_size(SEND_BUFFER)
+        .data_frame_budget(SMALL_FRAMES)
         .handshake(socket.clone());
     let mut streams = Streams {
         h2: timeout(bounds.header_timeout.0, handshake).await.ok()?.ok()?,
@@ -82,6 +97,8 @@ pub async fn serve(mut connection: Connection, stream: Stream, task: &Task) -> O
         bounds,
         socket: socket.clone(),
         requests: JoinSet::new(),
+        unsent: VecDeque::new(),
+        counted_peer: connection.is_counted.then_some(client.peer.address),
         wide_window: None,
         waiting: Waiting::FirstRequest,
         since,
@@ -125,8 +142,14 @@ impl Streams<'_> {
                     None => return Poll::Ready(true),
                 }
             }
-            while let Poll::Ready(Some(_)) = self.requests.poll_join_next(cx) {}
-            let waiting = match self.socket.poll_uncork(cx) {
+            while let Poll::Ready(Some(ended)) = self.requests.poll_join_next(cx) {
+                self.unsent.extend(ended.ok().flatten());
+            }
+            let flushed = self.socket.poll_uncork(cx);
+            let open_streams =
+                if flushed.is_pending() { self.bounds.http2_streams.get() as usize } else { 0 };
+            self.unsent.drain(..self.unsent.len().saturating_sub(open_streams));
+            let waiting = match flushed {
                 Poll::Ready(Err(_)) => return Poll::Ready(false),
                 Poll::Pending => Waiting::Reader(self.socket.0.lock().written),
                 _ if !self.requests.is_empty() => Waiting::Requests,
@@ -178,7 +201,7 @@ impl Streams<'_> {
         let sidecar = &self.client.worker.sidecar;
         let is_small = matches!(head.body, Framing::Empty | Framing::Length(..=NARROW_WINDOW));
         if !is_small && self.wide_window.is_none() {
-            self.wide_window = sidecar.census.wide_windows.try_acquire().ok();
+            self.wide_window = sidecar.census.wide_window(self.counted_peer);
             match self.wide_window {
                 Some(_) => self.h2.set_target_window_size(WIDE_WINDOW),
                 None => sidecar.metrics.bound_reached(Bound::Http2Uploads),
@@ -195,19 +218,32 @@ impl Drop for Streams<'_> {
     }
 }
 
-async fn serve_stream(client: Rc<Client>, mut channel: Http2<Answering>, head: Head) {
-    // A stream that was reset at once costs no upstream a thing.
-    if poll_fn(|cx| Poll::Ready(channel.poll_hang_up(cx).is_ready())).await {
-        return;
+async fn serve_stream(
+    client: Rc<Client>,
+    mut channel: Http2<Answering>,
+    mut head: Head,
+) -> Option<Forwarded> {
+    let mut timer = Timer::default();
+    // Some clients end a request that has no body with an empty frame. Some servers refuse chunks, even none.
+    if head.body == Framing::Chunked
+        && !head.has(Name::Expect)
+        && !head.content_type_starts("application/grpc")
+    {
+        let deadline = Instant::now() + BODY_BEGINS;
+        let is_empty = poll_fn(|cx| match channel.poll_is_empty(cx) {
+            Poll::Pending => timer.poll_until(cx, deadline).map(|()| false),
+            known => known,
+        });
+        if is_empty.await {
+            head.body = Framing::Empty;
+        }
     }
     let task = client.worker.tasks.join(Doing::Streams).await;
-    let mut timer = Timer::default();
-    let was_forwarded =
-        Box::pin(exchange::serve(&client, &mut channel, head, &task, &mut timer)).await;
-    drop(task);
+    let forwarded =
+        Box::pin(exchange::serve(&client, &mut channel, head, &task, &mut timer)).await?;
     // Some clients take the reset that would stop their upload for a failure, and drop the answer.
-    if was_forwarded && channel.expects_input() {
-        let patience = client.worker.bounds().idle_timeout.0;
-        linger(&mut timer, LINGER, patience, |cx| poll_discard(&mut channel, cx)).await;
+    if channel.expects_input() {
+        drop_upload(&client, &task, &mut timer, |cx| poll_discard(&mut channel, cx)).await;
     }
+    Some(forwarded)
 }

@@ -3,6 +3,7 @@
 pub mod accept;
 mod http1;
 mod http2;
+mod linger;
 mod open;
 mod proxy_protocol;
 
@@ -11,8 +12,8 @@ use std::{
     net::{IpAddr, TcpStream},
     pin::pin,
     rc::Rc,
-    task::{Context, Poll},
-    time::{Duration, Instant},
+    task::Poll,
+    time::Instant,
 };
 
 use self::{accept::Load, open::Opened};
@@ -21,9 +22,6 @@ use crate::{
     transport::{Timer, http1::Http1},
     worker::{Worker, tasks::Doing},
 };
-
-/// How long a client may pause while the rest of its input is dropped.
-const LINGER: Duration = Duration::from_secs(5);
 
 /// What a connection's task holds besides its socket.
 struct Connection {
@@ -66,27 +64,6 @@ async fn run(accepted: Box<(Rc<Worker>, TcpStream, IpAddr, bool)>, _load: Load) 
         _ => Poll::Ready(()),
     })
     .await;
-}
-
-/// Drops input until it ends. Closing with input unread would reset the connection, and the client could lose its answer.
-async fn linger(
-    timer: &mut Timer,
-    pause: Duration,
-    at_most: Duration,
-    mut poll_discard: impl FnMut(&mut Context<'_>) -> Poll<bool>,
-) {
-    let mut last_input = Instant::now();
-    let end = last_input + at_most;
-    poll_fn(|cx| {
-        while let Poll::Ready(goes_on) = poll_discard(cx) {
-            last_input = Instant::now();
-            if !goes_on || last_input >= end {
-                return Poll::Ready(());
-            }
-        }
-        timer.poll_until(cx, end.min(last_input + pause))
-    })
-    .await
 }
 
 #[cfg(test)]

@@ -12,7 +12,11 @@ use sidegate_shared::blacklist::Verdict;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::{Connection, LINGER, linger, proxy_protocol};
+use super::{
+    Connection,
+    linger::{LINGER, linger},
+    proxy_protocol,
+};
 use crate::{
     census::Crowding,
     decide::{
@@ -73,7 +77,7 @@ pub async fn open(
         && (is_tls || crowding >= Crowding::Banned || closes() == Some(true))
     {
         sidecar.metrics.connections_dropped.inc();
-        let unanswered = Page { status: None, content_type: None, body: String::new() };
+        let unanswered = Page { status: None, content_type: None, body: Default::default() };
         finish_unread(&worker, peer.address, Refusal::Banned(&unanswered));
         return None;
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{HeaderValue, StatusCode};
 use sidegate_shared::{path::Ambiguous, policy};
 
@@ -50,7 +51,7 @@ pub struct Page {
     /// With none, the connection is closed instead.
     pub status: Option<StatusCode>,
     pub content_type: Option<HeaderValue>,
-    pub body: String,
+    pub body: Bytes,
 }
 
 impl Page {
@@ -60,7 +61,7 @@ impl Page {
         Self {
             status: (!settings.close).then_some(status),
             content_type: settings.content_type.clone(),
-            body: settings.body.clone().unwrap_or_else(plain),
+            body: settings.body.clone().unwrap_or_else(plain).into(),
         }
     }
 }

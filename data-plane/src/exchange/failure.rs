@@ -10,7 +10,7 @@ use crate::{
     report::metrics::{Bound, Metrics},
     sessions::Misplaced,
     transport::http2,
-    upstream::{connections::OverBudget, server::Server},
+    upstream::{connections::OverBudget, dial::is_unreachable, server::Server},
 };
 
 pub enum Failure<'a> {
@@ -21,8 +21,7 @@ pub enum Failure<'a> {
     Cancelled,
     Broken(io::Error),
     TimedOut,
-    /// The client was banned meanwhile.
-    Banned,
+
     Client(Refusal<'a>),
     Session(Misplaced<'a>),
 }
@@ -74,15 +73,18 @@ impl<'a> Failure<'a> {
         }
     }
 
-    /// A client can choose a version of HTTP that the server may not speak. Then only a server that cannot be reached is at fault.
-    pub fn hold_against(&self, server: &Server, clients_choice: bool, metrics: &Metrics) {
+    /// A client can provoke a failure: with a version of HTTP that the server does not speak, or with an upload that
+    /// it does not wait for. Where that may be so, only a server that cannot be reached is at fault.
+    pub fn hold_against(&self, server: &Server, may_be_provoked: bool, metrics: &Metrics) {
         metrics.upstream_failures.inc();
         match self {
-            Self::Connect(error) if is_our_shortage(error) => {
+            Self::Connect(error) if is_shortage(error, server) => {
                 metrics.bound_reached(Bound::FileDescriptors)
             }
-            Self::Connect(error) if !clients_choice || is_unreachable(error) => server.eject(error),
-            _ if clients_choice => {}
+            Self::Connect(error) if !may_be_provoked || is_unreachable(error) => {
+                server.eject(error)
+            }
+            _ if may_be_provoked => {}
             Self::Unsent => server.failed(&"it closes new connections"),
             Self::Broken(error) => server.failed(error),
             Self::Session(Misplaced::Unreachable(cause)) => server.failed(cause),
@@ -91,17 +93,11 @@ impl<'a> Failure<'a> {
     }
 }
 
-fn is_unreachable(error: &io::Error) -> bool {
-    use ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable, NotFound, TimedOut};
-    matches!(
-        error.kind(),
-        ConnectionRefused | HostUnreachable | NetworkUnreachable | NotFound | TimedOut
-    )
-}
-
-fn is_our_shortage(error: &io::Error) -> bool {
-    matches!(
-        Errno::from_io_error(error),
-        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)
-    )
+fn is_shortage(error: &io::Error, server: &Server) -> bool {
+    match Errno::from_io_error(error) {
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => true,
+        // No free port, or a full queue. The same errors come for a missing address family, and from a server that hangs.
+        Some(Errno::ADDRNOTAVAIL | Errno::AGAIN) => server.answered_lately(),
+        _ => false,
+    }
 }

@@ -1,12 +1,17 @@
 //! Sends a request to an upstream, and to the next one when that is safe.
 
-use std::time::{Duration, Instant};
+use std::{
+    future::poll_fn,
+    pin::pin,
+    task::Poll,
+    time::{Duration, Instant},
+};
 
 use http::{Method, StatusCode, Version};
 use sidegate_shared::policy::{Bounds, Protocol};
 use smallvec::SmallVec;
 
-use super::{Request, failure::Failure, headers, transfer::Pauses};
+use super::{InFlight, Request, failure::Failure, headers, transfer::Pauses};
 use crate::{
     decide::refusal::Refusal,
     sessions::{Misplaced, RequestSession},
@@ -94,7 +99,18 @@ pub(super) fn forward<'a: 'r, 'r>(
         owes_continue,
         deliveries: 0,
     };
-    async move { forward.try_servers().await }
+    async move {
+        let task = forward.request.transfer.task;
+        let mut trying = pin!(forward.try_servers());
+        poll_fn(|cx| {
+            if task.is_banned() {
+                Poll::Ready(Err(Refusal::Banned(&routing.policy.rules.ban_page)))
+            } else {
+                trying.as_mut().poll(cx)
+            }
+        })
+        .await
+    }
 }
 
 impl<'a> Forward<'a, '_> {
@@ -102,7 +118,8 @@ impl<'a> Forward<'a, '_> {
         let mut refusal = Refusal::NoUpstream;
         while let Some(member) = self.choose() {
             self.tried.push(member.index);
-            let lease = self.lease(member);
+            let lease = self.lease(member)?;
+            let is_trial = member.server.chosen();
             let failure = match self.try_server(&lease).await {
                 Ok((link, head)) => return self.accept(lease, link, head),
                 Err(failure) => failure,
@@ -111,14 +128,16 @@ impl<'a> Forward<'a, '_> {
                 refusal = failure.refusal();
             }
             match failure {
-                Failure::Banned => {
-                    return Err(Refusal::Banned(&self.routing.policy.rules.ban_page));
-                }
                 Failure::Client(refusal) | Failure::Session(Misplaced::Refused(refusal)) => {
+                    // A client that wins each trial and spoils it must not keep a server out.
+                    if is_trial {
+                        member.server.reinstate();
+                    }
                     return Err(refusal);
                 }
                 Failure::Session(Misplaced::Elsewhere | Misplaced::HandoverFailed) => {}
-                failure if Box::pin(self.goes_on_after(&failure, &member.server)).await => {}
+                failure
+                    if Box::pin(self.goes_on_after(&failure, &member.server, is_trial)).await => {}
                 _ => break,
             }
         }
@@ -143,23 +162,26 @@ impl<'a> Forward<'a, '_> {
         })
     }
 
-    fn lease(&mut self, member: &Member) -> Lease {
-        let Request { client, head, origin, line, .. } = &mut *self.request;
-        member.server.chosen();
+    fn lease(&mut self, member: &Member) -> Result<Lease, Refusal<'a>> {
+        let Request { client, head, origin, line, in_flight, .. } = &mut *self.request;
         if let Some(line) = line {
             line.entry.upstream = member.server.address.as_str().into();
         }
         let shared = &self.routing.connections[member.index];
-        Lease::new(match client.private.get(origin.client, &member.server) {
+        Ok(Lease::new(match client.private.get(origin.client, &member.server) {
             Some(own) => own,
-            None if logs_in_connection(head) => client.private.add(origin.client, shared),
+            None if logs_in_connection(head) => {
+                let share = in_flight.as_ref().map(InFlight::another).transpose()?;
+                client.private.add(origin.client, shared, share)
+            }
             None => shared.clone(),
-        })
+        }))
     }
 
     /// A pooled connection may have been closed just now through no fault of the server, so a new one gets a turn too.
     async fn try_server(&mut self, lease: &Lease) -> Result<(Link, Head), Failure<'a>> {
         let mut pooled = lease.reuse(self.http2, self.is_repeatable);
+        let mut may_redial = true;
         loop {
             let (mut link, was_reused) = match pooled.take() {
                 Some(link) => (link, true),
@@ -177,6 +199,10 @@ impl<'a> Forward<'a, '_> {
                     http2,
                 );
                 Box::pin(preparing).await.map_err(Failure::Session)?;
+                // A handover can take longer than a server keeps an idle connection.
+                if link.is_stale() && std::mem::take(&mut may_redial) {
+                    continue;
+                }
             }
             self.address_to(&lease.server);
             let pauses = self.pauses(self.is_grpc);
@@ -236,22 +262,26 @@ impl<'a> Forward<'a, '_> {
     }
 
     /// Holds a failure against its server, and says whether another server should get the request.
-    async fn goes_on_after(&self, failure: &Failure<'_>, server: &Server) -> bool {
+    async fn goes_on_after(&self, failure: &Failure<'_>, server: &Server, is_trial: bool) -> bool {
+        let Request { client, head, transfer, .. } = &*self.request;
         let speaks_http2 = self.pool.protocol == Protocol::Http2;
-        let is_clients_choice = self.http2 != speaks_http2;
-        failure.hold_against(
-            server,
-            is_clients_choice,
-            &self.request.client.worker.sidecar.metrics,
-        );
+        let was_uploading = failure.was_delivered()
+            && head.body != Framing::Empty
+            && !transfer.upload.is_delivered();
+        let may_be_provoked = self.http2 != speaks_http2 || was_uploading;
+        failure.hold_against(server, may_be_provoked, &client.worker.sidecar.metrics);
         let may_resend = self.may_resend(failure) && self.pool.members().count() > self.tried.len();
-        if !matches!(failure, Failure::TimedOut) {
-            return may_resend;
+        let timed_out = matches!(failure, Failure::TimedOut);
+        let timeout = self.pool.timeouts.connect.min(self.pool.timeouts.read);
+        let sent_ms = ms_at(transfer.last_progress);
+        let is_only_slow = timed_out
+            && !checks::is_dead(server, sent_ms, may_resend || is_trial, speaks_http2, timeout)
+                .await;
+        if is_trial && (is_only_slow || (may_be_provoked && failure.was_delivered() && !timed_out))
+        {
+            server.reinstate();
         }
-        let timeouts = &self.pool.timeouts;
-        let sent_ms = ms_at(self.request.transfer.last_progress);
-        let timeout = timeouts.connect.min(timeouts.read);
-        checks::is_dead(server, sent_ms, may_resend, self.http2, timeout).await && may_resend
+        may_resend && !is_only_slow
     }
 
     fn accept(&self, lease: Lease, link: Link, mut head: Head) -> Result<Answer, Refusal<'a>> {
@@ -270,6 +300,9 @@ impl<'a> Forward<'a, '_> {
             self.pauses(self.is_grpc || is_tunnel || head.content_type_starts("text/event-stream"));
         if is_tunnel {
             pauses.read = service.bounds.idle_timeout.0;
+        } else if request.head.version != Version::HTTP_2 {
+            // Only in HTTP/2 is it usual for a client to leave a stream unread for a while.
+            pauses.client = service.bounds.client_timeout.0;
         }
         Ok(Answer { head, link, lease, pauses, capitalises_names: service.title_case_headers })
     }

@@ -83,12 +83,15 @@ pub fn clean_interim(answer: &mut Head) {
 
 /// Some servers merge trailers into the headers, where these would pass unchecked.
 pub fn clean_request_trailers(trailers: &mut Head) {
+    // Nothing bounds the names that it lists here.
+    trailers.remove(Name::Connection);
     remove_hop_by_hop(trailers, false, |field| {
         field.name != Name::Other || is_forged(field, false)
     });
 }
 
 pub fn clean_answer_trailers(trailers: &mut Head) {
+    trailers.remove(Name::Connection);
     remove_hop_by_hop(trailers, false, |field| {
         matches!(field.name, Name::ContentLength | Name::SetCookie)
     });

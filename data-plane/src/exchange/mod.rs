@@ -4,6 +4,7 @@ mod failure;
 mod finish;
 mod forward;
 mod headers;
+mod in_flight;
 mod own_answer;
 mod provenance;
 mod pump;
@@ -14,14 +15,13 @@ use std::{cell::Cell, rc::Rc, time::Instant};
 
 use compact_str::{CompactString, ToCompactString};
 
-pub use self::{finish::finish_unread, own_answer::put_refusal};
+pub use self::{finish::finish_unread, in_flight::InFlight, own_answer::put_refusal};
 use self::{
     finish::{begin_line, finish},
     forward::{Answer, forward},
     transfer::Transfer,
 };
 use crate::{
-    census::InFlight,
     decide::{
         Facts, Moment, Permit,
         client_address::{Origin, Peer},
@@ -44,7 +44,7 @@ pub struct Client {
     pub peer: Peer,
     peer_text: CompactString,
     is_tls: bool,
-    private: Private,
+    private: Private<Option<InFlight>>,
     /// How much its uploads have copied for a second attempt.
     replay_bytes: Cell<u32>,
 }
@@ -57,7 +57,7 @@ impl Client {
             peer,
             peer_text,
             is_tls,
-            private: Private::default(),
+            private: Private::new(),
             replay_bytes: Cell::new(0),
         }
     }
@@ -70,19 +70,24 @@ struct Request<'a> {
     arrived: Instant,
     line: Option<Box<Line<'a>>>,
     transfer: Transfer<'a>,
-    in_flight: Option<InFlight<'a>>,
+    in_flight: Option<InFlight>,
 }
 
 type Outcome<'a> = Result<(Permit<'a>, Answer), Refusal<'a>>;
 
-/// Answers one request. Returns whether an upstream did.
+/// A request that an upstream has answered. It counts against its client for as long as this is kept.
+pub struct Forwarded {
+    _in_flight: Option<InFlight>,
+}
+
+/// Answers one request. `None` if the sidecar did so itself.
 pub async fn serve(
     client: &Client,
     channel: &mut dyn Downstream,
     mut head: Head,
     task: &Task,
     timer: &mut Timer,
-) -> bool {
+) -> Option<Forwarded> {
     let worker = &*client.worker;
     let arrived = Instant::now();
     let routing = worker.routing();
@@ -106,7 +111,8 @@ pub async fn serve(
     if let Some(line) = &mut request.line {
         line.entry.bytes = bytes;
     }
-    outcome.map(|(_, answer)| answer.free()).is_ok()
+    outcome.ok()?.1.free();
+    Some(Forwarded { _in_flight: request.in_flight.take() })
 }
 
 async fn exchange<'a>(routing: Option<&'a Routing>, request: &mut Request<'a>) -> Outcome<'a> {
@@ -128,9 +134,11 @@ async fn exchange<'a>(routing: Option<&'a Routing>, request: &mut Request<'a>) -
         decide(&snapshot.bans.blacklist, &policy.rules, &sidecar.limiter, &facts)
     });
     let permit = decided.ok_or(Refusal::NotReady)??;
+    if request.transfer.is_cancelled() {
+        return Err(Refusal::Abandoned);
+    }
     if !permit.is_exempt && !policy.service.trusts(origin.client) {
-        let in_flight = sidecar.census.begin_request(origin.client, &policy.service.bounds);
-        request.in_flight = Some(in_flight.ok_or(Refusal::TooManyInFlight)?);
+        request.in_flight = Some(InFlight::begin(&request.client.worker, origin.client)?);
     }
     request.transfer.task.begin(Doing::Forwarding(origin.client));
 

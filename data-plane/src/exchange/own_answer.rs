@@ -7,7 +7,7 @@ use http::{HeaderValue, Method};
 use crate::{
     decide::refusal::Refusal,
     transport::Downstream,
-    wire::{Framing, Head, Name, Piece},
+    wire::{Framing, Head, Name},
 };
 
 /// Queues the whole answer, and returns the length of its body. `None` if the refusal is to go unanswered.
@@ -21,9 +21,9 @@ pub fn put_refusal(
     let mut head = Head::answer(refusal.status()?);
     let (content_type, body) = match refusal {
         Refusal::Banned(page) | Refusal::Limited { page, .. } => {
-            (page.content_type.as_ref(), Cow::from(&page.body))
+            (page.content_type.as_ref(), Cow::Borrowed(&page.body))
         }
-        _ => (None, Cow::from([refusal.reason(), "\n"].concat())),
+        _ => (None, Cow::Owned([refusal.reason(), "\n"].concat().into())),
     };
     head.add(
         Name::ContentType,
@@ -52,8 +52,7 @@ pub fn put_refusal(
     }
     let is_sent =
         head.body != Framing::Empty && request.is_none_or(|request| request.method != Method::HEAD);
-    client.put_answer(&mut head, is_last);
-    client.put(cx, &Piece::Last(body.as_bytes()));
+    client.put_whole_answer(cx, &mut head, &body, is_last);
     Some(if is_sent { body.len() as u64 } else { 0 })
 }
 

@@ -75,7 +75,10 @@ impl Pump {
                     Poll::Pending if self.queued == 0 => return Poll::Pending,
                     Poll::Pending => State::Flushing,
                     Poll::Ready(piece) => {
-                        let mut piece = piece.map_err(Fault::Source)?;
+                        // What came before a fault is still passed on, if that needs no wait.
+                        let mut piece = piece
+                            .inspect_err(|_| drop(sink.poll_flush(cx)))
+                            .map_err(Fault::Source)?;
                         inspect(&mut piece).map_err(Fault::Source)?;
                         sink.put(cx, &piece);
                         self.queued += piece.data().len();
@@ -89,9 +92,12 @@ impl Pump {
                     }
                 },
                 flushing => {
-                    let flushed = poll_flush(cx, sink, moved);
-                    source.release(flushed.is_ready());
-                    ready!(flushed).map_err(|_| Fault::Sink)?;
+                    let Poll::Ready(flushed) = poll_flush(cx, sink, moved) else {
+                        source.hold(cx);
+                        return Poll::Pending;
+                    };
+                    source.release();
+                    flushed.map_err(|_| Fault::Sink)?;
                     self.queued = 0;
                     if flushing == State::FlushingLast { State::Done } else { State::Reading }
                 }

@@ -75,6 +75,10 @@ impl<'a> Transfer<'a> {
         }
     }
 
+    pub fn is_cancelled(&mut self) -> bool {
+        self.client.is_cancelled()
+    }
+
     pub fn put_interim(&mut self, head: &Head) {
         self.client.put_interim(head);
         self.has_queued_interim = true;
@@ -89,9 +93,6 @@ impl<'a> Transfer<'a> {
     ) -> impl Future<Output = Result<Head, Failure<'p>>> {
         let mut unsent = Some(request);
         poll_fn(move |cx| {
-            if self.task.is_banned() {
-                return Poll::Ready(Err(Failure::Banned));
-            }
             if let Some(request) = unsent.take() {
                 upstream.put_request(request)?;
                 self.upload.restart(cx, upstream);
@@ -172,19 +173,17 @@ impl<'a> Transfer<'a> {
             self.upload.reopen();
         }
         let mut download = Pump::unread();
-        poll_fn(move |cx| {
-            let polled = self.poll_bodies(
-                cx,
-                answer.link.channel(),
-                &mut download,
-                answer.pauses,
-                is_tunnel,
-            );
-            if let Err(cause) = ready!(polled) {
+        let (upstream, pauses) = (answer.link.channel(), answer.pauses);
+        async move {
+            if let Err(cause) =
+                poll_fn(|cx| self.poll_bodies(cx, upstream, &mut download, pauses, is_tunnel)).await
+            {
+                // An HTTP/2 connection gets a turn to send what came before the fault, which the reset would discard.
+                tokio::task::yield_now().await;
                 self.client.abort(cause.as_ref());
             }
-            Poll::Ready(download.bytes)
-        })
+            download.bytes
+        }
     }
 
     /// An error has the upstream's, if it was the upstream that failed.
@@ -199,13 +198,16 @@ impl<'a> Transfer<'a> {
         if self.task.is_banned() {
             return Poll::Ready(Err(None));
         }
-        if !self.is_half_closed || is_tunnel {
-            match self.upload.poll(cx, self.client, upstream, &mut self.moved) {
-                Poll::Ready(Err(_)) if is_tunnel => return Poll::Ready(Err(None)),
-                // The answer has begun, and may be why the client gave up its upload.
-                Poll::Ready(Err(_)) => self.is_half_closed = true,
-                _ => self.upload.discard_refused(cx, self.client, &mut self.moved),
+        match self.upload.poll(cx, self.client, upstream, &mut self.moved) {
+            Poll::Ready(Err(_)) if is_tunnel => return Poll::Ready(Err(None)),
+            // The answer has begun, and may be why the client gave up its upload.
+            Poll::Ready(Err(error)) => {
+                if error.kind() == io::ErrorKind::FileTooLarge {
+                    self.worker.sidecar.metrics.bound_reached(Bound::BodySize);
+                }
+                self.is_half_closed = true;
             }
+            _ => self.upload.discard_refused(cx, self.client, &mut self.moved),
         }
         let inspect = |piece: &mut Piece<'_>| {
             if let Piece::Trailers(trailers) = piece {

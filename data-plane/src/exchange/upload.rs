@@ -21,8 +21,8 @@ const CONNECTION_REPLAY_BYTES: usize = 512 << 10;
 
 pub struct Upload<'a> {
     pump: Pump,
-    /// The upstream has stopped taking it.
-    is_refused: bool,
+    /// The upstream has stopped taking it, or the client has broken it off.
+    is_stopped: bool,
     /// What the limit on its size still allows.
     room: u64,
     has_ended: bool,
@@ -48,7 +48,7 @@ pub enum Awaited {
 impl<'a> Upload<'a> {
     pub fn new(connection_total: &'a Cell<u32>) -> Self {
         let replay = Replay { copy: Some(Vec::new()), is_wanted: false, connection_total };
-        Self { pump: Pump::new(), is_refused: false, room: u64::MAX, has_ended: false, replay }
+        Self { pump: Pump::new(), is_stopped: false, room: u64::MAX, has_ended: false, replay }
     }
 
     pub fn allow(&mut self, max_bytes: u64, may_be_sent_again: bool) {
@@ -64,7 +64,7 @@ impl<'a> Upload<'a> {
     #[inline]
     pub fn restart(&mut self, cx: &mut Context<'_>, upstream: &mut dyn Channel) {
         self.pump = Pump::new();
-        self.is_refused = false;
+        self.is_stopped = false;
         if let Some(copy @ [_, ..]) = self.replay.copy.as_deref() {
             upstream.put(cx, &Piece::Data(copy));
         }
@@ -84,7 +84,7 @@ impl<'a> Upload<'a> {
 
     pub fn awaited(&self) -> Awaited {
         match self.pump.awaits_sink() {
-            _ if self.pump.is_done() || self.is_refused => Awaited::Nobody,
+            _ if self.pump.is_done() || self.is_stopped => Awaited::Nobody,
             true => Awaited::Upstream,
             false => Awaited::Client,
         }
@@ -118,8 +118,13 @@ impl<'a> Upload<'a> {
             Ok(())
         };
         match ready!(self.pump.poll(cx, client, upstream, moved, inspect)) {
-            Err(Fault::Source(error)) => return Poll::Ready(Err(error)),
-            Err(Fault::Sink) => self.is_refused = true,
+            Err(Fault::Source(error)) => {
+                // Nothing more is read or sent.
+                self.is_stopped = true;
+                self.has_ended = true;
+                return Poll::Ready(Err(error));
+            }
+            Err(Fault::Sink) => self.is_stopped = true,
             Ok(()) => {}
         }
         Poll::Ready(Ok(()))
@@ -133,7 +138,7 @@ impl<'a> Upload<'a> {
         client: &mut dyn Channel,
         moved: &mut bool,
     ) {
-        while self.is_refused
+        while self.is_stopped
             && !self.has_ended
             && let Poll::Ready(goes_on) = poll_discard(client, cx)
         {

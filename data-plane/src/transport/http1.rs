@@ -1,11 +1,15 @@
 //! An HTTP/1 connection, to a client or to a server. The request's own task drives it.
 
 use std::{
+    future::poll_fn,
     io::{self, ErrorKind},
+    pin::pin,
     task::{Context, Poll, Waker, ready},
 };
 
+use bytes::Bytes;
 use http::{Method, StatusCode, Version};
+use tokio::task::coop::unconstrained;
 
 use super::{
     Channel, Downstream, Stream, Upstream,
@@ -129,8 +133,12 @@ impl Http1 {
 
     /// Whether a server has neither closed the connection, nor sent what was not asked for.
     pub fn is_quiet(&mut self) -> bool {
-        let cx = &mut Context::from_waker(Waker::noop());
-        self.stream.input().is_empty() && self.stream.poll_fill_some(cx).is_pending()
+        if !self.stream.input().is_empty() {
+            return false;
+        }
+        // A read that yields for fairness would look like silence.
+        let read = pin!(unconstrained(poll_fn(|cx| self.stream.poll_fill_some(cx))));
+        read.poll(&mut Context::from_waker(Waker::noop())).is_pending()
     }
 
     /// Whether the body that is coming in can go to the sink without being read.
@@ -211,7 +219,11 @@ impl Channel for Http1 {
         }
     }
 
-    fn release(&mut self, _: bool) {
+    fn release(&mut self) {
+        self.stream.release();
+    }
+
+    fn hold(&mut self, _: &mut Context<'_>) {
         self.stream.release();
     }
 
@@ -281,6 +293,17 @@ impl Downstream for Http1 {
         head.write_answer(self.stream.output());
     }
 
+    fn put_whole_answer(
+        &mut self,
+        cx: &mut Context<'_>,
+        head: &mut Head,
+        body: &Bytes,
+        is_last: bool,
+    ) {
+        self.put_answer(head, is_last);
+        self.put(cx, &Piece::Last(body));
+    }
+
     fn poll_hang_up(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         // What follows the request stays unread until its turn, and a close behind it is not seen.
         if self.incoming != Decoder::Done || !self.stream.input().is_empty() {
@@ -295,9 +318,7 @@ impl Downstream for Http1 {
     fn abort(&mut self, _: Option<&io::Error>) {
         self.stays_open = false;
         self.ending = Ending::No;
-        // The client should see the status, and whatever else came before the fault.
-        let flushed = self.stream.poll_flush(&mut Context::from_waker(Waker::noop()));
-        if self.outgoing.ends_by_closing() || flushed.is_pending() {
+        if self.outgoing.ends_by_closing() || self.stream.unsent() > 0 {
             self.stream.socket.reset();
         }
     }

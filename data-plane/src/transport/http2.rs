@@ -1,23 +1,20 @@
-//! One HTTP/2 stream, from a client or to a server, and the socket under its connection.
+//! One HTTP/2 stream, from a client or to a server.
 
 use std::{
-    io::{self, IoSlice},
+    io,
     pin::Pin,
-    sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
 };
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use h2::{
     Reason, RecvStream, SendStream,
     client::{ResponseFuture, SendRequest},
     server::SendResponse,
 };
-use http::{Method, Request, uri::Scheme};
-use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use http::{HeaderMap, Method, Request, uri::Scheme};
 
-use super::{Channel, Downstream, Stream, Upstream, buffers::SMALL};
+use super::{Channel, Downstream, Upstream};
 use crate::wire::{Flaw, Framing, Head, Piece, http2 as wire};
 
 /// What a stream, or a connection's socket, holds for a peer that is slow to take it.
@@ -30,13 +27,22 @@ pub struct Http2<Role> {
     incoming: Option<RecvStream>,
     /// Taken when the body has ended.
     outgoing: Option<SendStream<Bytes>>,
-    /// The piece that was handed out last.
+    /// The piece that was handed out last, and what has come since while no more was wanted.
     piece: Bytes,
+    gathered: BytesMut,
     unreleased: usize,
-    room: usize,
+    /// It goes to h2 only as the peer's window allows, so the request lasts until its last byte can be sent.
+    queued: BytesMut,
+    end: Option<End>,
+    written: u32,
     /// Shown at the next flush.
     error: Option<h2::Error>,
     is_head_request: bool,
+}
+
+enum End {
+    WithData,
+    WithTrailers(Box<HeaderMap>),
 }
 
 pub struct Answering {
@@ -73,8 +79,11 @@ impl<Role> Http2<Role> {
             incoming,
             outgoing: None,
             piece,
+            gathered: BytesMut::new(),
             unreleased: 0,
-            room: SMALL,
+            queued: BytesMut::new(),
+            end: None,
+            written: 0,
             error: None,
             is_head_request,
         }
@@ -88,6 +97,16 @@ impl Http2<Answering> {
         let head = wire::read_request(parts, has_ended);
         let role = Answering { reply, interim_answers: 0 };
         (Self::new(role, (!has_ended).then_some(body), head.method == Method::HEAD), head)
+    }
+
+    /// Ready once the body has begun or ended, with whether it has ended with nothing in it.
+    pub fn poll_is_empty(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
+        self.hold(cx);
+        match self.incoming.as_ref().is_none_or(RecvStream::is_end_stream) {
+            _ if !self.gathered.is_empty() => Poll::Ready(false),
+            true => Poll::Ready(true),
+            false => Poll::Pending,
+        }
     }
 
     /// The client is still sending a body.
@@ -105,7 +124,12 @@ impl Http2<Asking> {
 impl<Role: Send> Channel for Http2<Role> {
     fn poll_piece(&mut self, cx: &mut Context<'_>, _: usize) -> Poll<io::Result<Piece<'_>>> {
         let Some(incoming) = &mut self.incoming else { return Poll::Ready(Ok(Piece::Last(&[]))) };
-        let Some(data) = ready!(incoming.poll_data(cx)) else {
+        let data = if self.gathered.is_empty() {
+            ready!(incoming.poll_data(cx))
+        } else {
+            Some(Ok(std::mem::take(&mut self.gathered).freeze()))
+        };
+        let Some(data) = data else {
             let trailers = ready!(incoming.poll_trailers(cx)).map_err(io::Error::other)?;
             self.incoming = None;
             let trailers = trailers.map(|fields| Box::new(wire::read_trailers(&fields)));
@@ -121,50 +145,78 @@ impl<Role: Send> Channel for Http2<Role> {
         Poll::Ready(Ok(Piece::Last(&self.piece)))
     }
 
-    fn release(&mut self, were_delivered: bool) {
+    fn release(&mut self) {
         self.piece = Bytes::new();
-        if were_delivered {
-            self.release_window();
+        self.release_window();
+    }
+
+    /// The window counts only data. Each small frame that stayed in h2 would take many times its size, and in the end close the connection.
+    fn hold(&mut self, cx: &mut Context<'_>) {
+        self.piece = Bytes::new();
+        let Some(incoming) = &mut self.incoming else { return };
+        // The end, or an error, shows again when the next piece is asked for.
+        while let Poll::Ready(Some(Ok(data))) = incoming.poll_data(cx) {
+            self.gathered.extend_from_slice(&data);
         }
     }
 
     fn room(&self) -> usize {
-        self.room
+        SEND_BUFFER
     }
 
     fn put(&mut self, _: &mut Context<'_>, piece: &Piece<'_>) {
-        let Some(outgoing) = &mut self.outgoing else { return };
-        let sent = match piece {
-            Piece::Trailers(trailers) => outgoing.send_trailers(wire::write_fields(trailers)),
-            _ => outgoing.send_data(Bytes::copy_from_slice(piece.data()), piece.is_end()),
-        };
-        self.error = self.error.take().or(sent.err());
-        self.outgoing.take_if(|_| piece.is_end());
+        if self.outgoing.is_some() {
+            self.queued.extend_from_slice(piece.data());
+            self.end = match piece {
+                Piece::Data(_) => None,
+                Piece::Last(_) => Some(End::WithData),
+                Piece::Trailers(trailers) => {
+                    Some(End::WithTrailers(Box::new(wire::write_fields(trailers))))
+                }
+            };
+        }
     }
 
-    /// Ready once the peer's window has room for more than is queued.
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if let Some(error) = self.error.take() {
-            return Poll::Ready(Err(io::Error::other(error)));
-        }
-        let Some(outgoing) = &mut self.outgoing else { return Poll::Ready(Ok(())) };
-        outgoing.reserve_capacity(SEND_BUFFER);
-        while outgoing.capacity() == 0 {
-            let capacity = ready!(outgoing.poll_capacity(cx)).ok_or(io::ErrorKind::BrokenPipe)?;
-            capacity.map_err(io::Error::other)?;
-        }
-        self.room = outgoing.capacity().max(SMALL);
-        // A stream that goes quiet must not keep a part of the connection's window from the others.
-        outgoing.reserve_capacity(0);
-        Poll::Ready(Ok(()))
+        self.poll_send(cx).map_err(io::Error::other)
     }
 
     fn written(&self) -> u32 {
-        0
+        self.written
     }
 }
 
 impl<Role> Http2<Role> {
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), h2::Error>> {
+        self.error.take().map_or(Ok(()), Err)?;
+        let Some(outgoing) = &mut self.outgoing else { return Poll::Ready(Ok(())) };
+        let mut has_ended = false;
+        while !self.queued.is_empty() {
+            outgoing.reserve_capacity(self.queued.len());
+            let length = outgoing.capacity().min(self.queued.len());
+            if length == 0 {
+                ready!(outgoing.poll_capacity(cx)).ok_or(Reason::STREAM_CLOSED)??;
+                continue;
+            }
+            has_ended = length == self.queued.len() && matches!(self.end, Some(End::WithData));
+            let data = if length == self.queued.len() {
+                std::mem::take(&mut self.queued)
+            } else {
+                self.queued.split_to(length)
+            };
+            outgoing.send_data(data.freeze(), has_ended)?;
+            self.written = self.written.wrapping_add(length as u32);
+        }
+        match self.end.take() {
+            None => return Poll::Ready(Ok(())),
+            Some(End::WithData) if has_ended => {}
+            Some(End::WithData) => outgoing.send_data(Bytes::new(), true)?,
+            Some(End::WithTrailers(trailers)) => outgoing.send_trailers(*trailers)?,
+        }
+        self.outgoing = None;
+        Poll::Ready(Ok(()))
+    }
+
     fn release_window(&mut self) {
         if let (Some(incoming), length @ 1..) =
             (&mut self.incoming, std::mem::take(&mut self.unreleased))
@@ -189,6 +241,24 @@ impl Downstream for Http2<Answering> {
             Ok(outgoing) => self.outgoing = (!is_whole).then_some(outgoing),
             Err(error) => self.error = Some(error),
         }
+    }
+
+    /// It does not wait for the client's window, and the body is shared, so a refused stream holds next to nothing.
+    fn put_whole_answer(
+        &mut self,
+        _: &mut Context<'_>,
+        head: &mut Head,
+        body: &Bytes,
+        is_last: bool,
+    ) {
+        self.put_answer(head, is_last);
+        if let Some(mut outgoing) = self.outgoing.take() {
+            self.error = outgoing.send_data(body.clone(), true).err();
+        }
+    }
+
+    fn is_cancelled(&mut self) -> bool {
+        self.poll_hang_up(&mut Context::from_waker(Waker::noop())).is_ready()
     }
 
     fn poll_hang_up(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -234,76 +304,5 @@ impl Upstream for Http2<Asking> {
         };
         let head = wire::read_answer(&parts, self.incoming.is_none(), self.is_head_request);
         Poll::Ready(head.map_err(io::Error::other))
-    }
-}
-
-/// The socket as h2 gets it. h2 flushes after each frame of data; this gathers them into one write,
-/// which whoever polls the connection makes afterwards through a clone.
-#[derive(Clone)]
-pub struct Corked(pub Arc<Mutex<Stream>>);
-
-impl Corked {
-    pub fn new(stream: Stream) -> Self {
-        Self(Arc::new(Mutex::new(stream)))
-    }
-
-    pub fn poll_uncork(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.0.lock().poll_flush(cx)
-    }
-}
-
-impl AsyncRead for Corked {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let mut stream = self.0.lock();
-        let length = stream.input().len().min(buffer.remaining());
-        if length == 0 {
-            return Pin::new(&mut stream.socket).poll_read(cx, buffer);
-        }
-        buffer.put_slice(stream.take(length));
-        stream.release();
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Corked {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
-    }
-
-    fn poll_write_vectored(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let mut stream = self.0.lock();
-        if stream.output().len() >= SEND_BUFFER {
-            ready!(stream.poll_flush(cx))?;
-        }
-        let output = stream.output();
-        let before = output.len();
-        for slice in slices {
-            output.extend_from_slice(slice);
-        }
-        Poll::Ready(Ok(output.len() - before))
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.0.lock().poll_finish(cx)
     }
 }

@@ -1,6 +1,7 @@
 //! Messages over sockets. A client and an upstream look the same from here on, in either version of HTTP.
 
 mod buffers;
+mod corked;
 pub mod http1;
 pub mod http2;
 mod socket;
@@ -13,7 +14,9 @@ use std::{
     task::{Context, Poll},
 };
 
-pub use self::{socket::Socket, stream::Stream, timer::Timer};
+use bytes::Bytes;
+
+pub use self::{corked::Corked, socket::Socket, stream::Stream, timer::Timer};
 use crate::wire::{Head, Piece};
 
 /// One exchange with a peer: a body that comes in, and one that goes out.
@@ -21,8 +24,11 @@ pub trait Channel: Send {
     /// The next piece that has come, of about `wanted` bytes at most.
     fn poll_piece(&mut self, cx: &mut Context<'_>, wanted: usize) -> Poll<io::Result<Piece<'_>>>;
 
-    /// The pieces so far are no longer needed. Once they were delivered too, the peer may send more in their place.
-    fn release(&mut self, were_delivered: bool);
+    /// The pieces so far were delivered, so the peer may send more in their place.
+    fn release(&mut self);
+
+    /// The pieces so far are waiting for a slow receiver, and no more are wanted yet.
+    fn hold(&mut self, cx: &mut Context<'_>);
 
     /// How large a piece `put` takes without holding it for long.
     fn room(&self) -> usize;
@@ -44,7 +50,7 @@ pub trait Channel: Send {
 pub fn poll_discard(channel: &mut dyn Channel, cx: &mut Context<'_>) -> Poll<bool> {
     let goes_on =
         channel.poll_piece(cx, usize::MAX).map(|piece| piece.is_ok_and(|piece| !piece.is_end()));
-    channel.release(true);
+    channel.release();
     goes_on
 }
 
@@ -55,6 +61,20 @@ pub trait Downstream: Channel {
 
     /// Queues the answer's head. `is_last` asks for no further request on this connection.
     fn put_answer(&mut self, head: &mut Head, is_last: bool);
+
+    /// Queues an answer of the sidecar's own.
+    fn put_whole_answer(
+        &mut self,
+        cx: &mut Context<'_>,
+        head: &mut Head,
+        body: &Bytes,
+        is_last: bool,
+    );
+
+    /// Whether the client has taken its request back already.
+    fn is_cancelled(&mut self) -> bool {
+        false
+    }
 
     /// Ready once the client has stopped sending, or with an error once it is gone.
     fn poll_hang_up(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;

@@ -27,6 +27,8 @@ pub struct Stream {
     /// The last read was a large one, so the next gets a large buffer.
     is_flowing: bool,
     is_finished: bool,
+    /// A socket reports a reset only once. After a write has had it, reads see an ordinary end.
+    was_reset: bool,
 }
 
 impl Stream {
@@ -40,6 +42,7 @@ impl Stream {
             written: 0,
             is_flowing: false,
             is_finished: false,
+            was_reset: false,
         }
     }
 
@@ -82,7 +85,12 @@ impl Stream {
             Poll::Ready(Ok(length @ 1..)) => self.is_flowing = length >= SMALL,
             _ => self.release(),
         }
-        read
+        match read {
+            Poll::Ready(Ok(0)) if self.was_reset => {
+                Poll::Ready(Err(ErrorKind::ConnectionReset.into()))
+            }
+            read => read,
+        }
     }
 
     /// Reads as much as heads take.
@@ -120,8 +128,9 @@ impl Stream {
         while !parts[0].is_empty() {
             let slices = [&self.output[self.sent as usize..], parts[0], parts[1]].map(IoSlice::new);
             let written = Pin::new(&mut self.socket).poll_write_vectored(cx, &slices);
-            let Poll::Ready(Ok(mut length @ 1..)) = written else { break };
-            self.written = self.written.wrapping_add(length as u32);
+            let Poll::Ready(Ok(mut length)) = written.map(|written| self.note(written)) else {
+                break;
+            };
             let mut share = |part: usize| {
                 let share = length.min(part);
                 length -= share;
@@ -136,17 +145,21 @@ impl Stream {
     #[inline]
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while let unsent @ [_, ..] = &self.output[self.sent as usize..] {
-            match ready!(Pin::new(&mut self.socket).poll_write(cx, unsent))? {
-                0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
-                length => {
-                    self.sent += length as u32;
-                    self.written = self.written.wrapping_add(length as u32);
-                }
-            }
+            let written = ready!(Pin::new(&mut self.socket).poll_write(cx, unsent));
+            self.sent += self.note(written)? as u32;
         }
         buffers::give_back(&mut self.output);
         self.sent = 0;
         Pin::new(&mut self.socket).poll_flush(cx)
+    }
+
+    #[inline]
+    fn note(&mut self, written: io::Result<usize>) -> io::Result<usize> {
+        let length = written
+            .inspect_err(|error| self.was_reset |= error.kind() == ErrorKind::ConnectionReset)?;
+        self.written = self.written.wrapping_add(length as u32);
+        (length > 0).ok_or(ErrorKind::WriteZero)?;
+        Ok(length)
     }
 
     /// Writes what is queued so that its end shares a packet with the close, which must follow at once.

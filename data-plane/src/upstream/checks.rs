@@ -10,8 +10,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use http::Method;
 use sidegate_shared::policy::Health;
+use tokio::time::error::Elapsed;
 
 use super::{
+    dial::is_unreachable,
     link::Link,
     server::{Server, clock_ms},
 };
@@ -57,19 +59,19 @@ fn health_request(health: &Health) -> Head {
 }
 
 /// A request that was sent at `sent_ms` has timed out. Anyone can ask for a slow page, so that alone says
-/// nothing: the server is dead only if a probe fails too. One is sent if the request could go elsewhere,
+/// nothing: the server is dead only if a probe fails too. One is sent if something hangs on the result,
 /// or if the server has long been silent.
 pub async fn is_dead(
     server: &Server,
     sent_ms: u64,
-    could_resend: bool,
+    is_urgent: bool,
     http2: bool,
     timeout: Duration,
 ) -> bool {
     let is_silent = || server.last_answer_ms() <= sent_ms;
     let must_know = match is_silent() {
-        true => server.count_timeout() || could_resend,
-        false => could_resend && server.last_answer_ms() + RECENT_MS < clock_ms(),
+        true => server.count_timeout() || is_urgent,
+        false => is_urgent && server.last_answer_ms() + RECENT_MS < clock_ms(),
     };
     let is_dead = must_know && !answers_probe(server, http2, timeout).await;
     if is_dead && is_silent() {
@@ -78,7 +80,8 @@ pub async fn is_dead(
     is_dead
 }
 
-/// Any answer will do. Requests that time out together share one probe.
+/// Any answer will do, and so will a close, with which some servers answer an unknown host.
+/// Requests that time out together share one probe.
 async fn answers_probe(server: &Server, http2: bool, timeout: Duration) -> bool {
     let mut last = server.last_probe.lock().await;
     if let Some((_, answered)) = last.filter(|(ended_ms, _)| ended_ms + RECENT_MS > clock_ms()) {
@@ -86,7 +89,10 @@ async fn answers_probe(server: &Server, http2: bool, timeout: Duration) -> bool 
     }
     let request =
         server.health.as_ref().map_or_else(|| Head::request(Method::OPTIONS, b"/"), health_request);
-    let answered = fetch(server, request, http2, timeout).await.is_ok();
+    let is_silence = |error: anyhow::Error| {
+        error.is::<Elapsed>() || error.downcast_ref().is_some_and(is_unreachable)
+    };
+    let answered = !fetch(server, request, http2, timeout).await.is_err_and(is_silence);
     *last = Some((clock_ms(), answered));
     answered
 }
@@ -114,7 +120,7 @@ pub async fn fetch(
         }
         poll_fn(|cx| {
             while !ready!(channel.poll_piece(cx, usize::MAX))?.is_end() {
-                channel.release(true);
+                channel.release();
             }
             Poll::Ready(anyhow::Ok(()))
         })

@@ -122,8 +122,11 @@ impl Connections {
         if let Some(link) = with_room(&mut open) {
             return Ok((link, true));
         }
+        open.retain(|(connection, _)| connection.is_usable());
         let link = self.dial(true).await?;
-        if let Link::Http2(_, connection) = &link {
+        if let Link::Http2(_, connection) = &link
+            && open.len() < self.max_idle
+        {
             open.push((connection.clone(), 0));
         }
         Ok((link, false))

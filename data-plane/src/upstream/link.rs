@@ -18,14 +18,16 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::dial::Dialer;
 use crate::transport::{
-    Stream, Upstream,
+    Corked, Stream, Upstream,
     http1::Http1,
-    http2::{Asking, Corked, Http2, SEND_BUFFER},
+    http2::{Asking, Http2, SEND_BUFFER},
 };
 
 /// On one connection, unless the server allows fewer.
 const HTTP2_STREAMS: usize = 100;
 const STREAM_WINDOW: u32 = 256 << 10;
+/// What h2 may hold in small frames until their streams have had a turn. Past it, all of them would fail.
+const SMALL_FRAMES: usize = 64 << 20;
 
 /// A connection's place under the sidecar's bound. The sidecar's own requests need none.
 type Permit = Option<OwnedSemaphorePermit>;
@@ -68,6 +70,14 @@ impl Link {
         }
     }
 
+    /// Whether the server has closed it, though no request was sent.
+    pub fn is_stale(&mut self) -> bool {
+        match self {
+            Self::Http1(connection) => !connection.http1.is_quiet(),
+            Self::Http2(_, connection) => !connection.is_usable(),
+        }
+    }
+
     /// Keeps further requests off its connection.
     pub fn retire(self) {
         if let Self::Http2(_, connection) = self {
@@ -87,6 +97,7 @@ impl Http2Connection {
             .initial_max_send_streams(HTTP2_STREAMS)
             .max_header_list_size(256 << 10)
             .max_send_buffer_size(SEND_BUFFER)
+            .data_frame_budget(SMALL_FRAMES)
             .enable_push(false)
             .handshake(socket.clone());
         let (requests, mut connection) = handshake.await.map_err(io::Error::other)?;

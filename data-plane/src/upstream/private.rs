@@ -17,10 +17,14 @@ pub fn logs_in_connection(head: &Head) -> bool {
 }
 
 /// A load balancer's connection carries many clients, so each is kept with the address that logged in.
-#[derive(Default)]
-pub struct Private(RefCell<Vec<(IpAddr, Rc<Connections>)>>);
+/// `Share` counts a pool against its owner for as long as it lasts.
+pub struct Private<Share>(RefCell<Vec<(IpAddr, Rc<Connections>, Share)>>);
 
-impl Private {
+impl<Share> Private<Share> {
+    pub fn new() -> Self {
+        Self(RefCell::default())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.borrow().is_empty()
     }
@@ -28,13 +32,13 @@ impl Private {
     pub fn get(&self, client: IpAddr, server: &Arc<Server>) -> Option<Rc<Connections>> {
         let all = self.0.borrow();
         let found =
-            all.iter().find(|(owner, own)| *owner == client && Arc::ptr_eq(&own.server, server));
-        found.map(|(_, own)| own.clone())
+            all.iter().find(|(owner, own, _)| *owner == client && Arc::ptr_eq(&own.server, server));
+        found.map(|(_, own, _)| own.clone())
     }
 
-    pub fn add(&self, client: IpAddr, shared: &Connections) -> Rc<Connections> {
+    pub fn add(&self, client: IpAddr, shared: &Connections, share: Share) -> Rc<Connections> {
         let mut all = self.0.borrow_mut();
-        all.retain(|(owner, _)| *owner == client);
-        all.push_mut((client, Rc::new(shared.private()))).1.clone()
+        all.retain(|(owner, ..)| *owner == client);
+        all.push_mut((client, Rc::new(shared.private()), share)).1.clone()
     }
 }

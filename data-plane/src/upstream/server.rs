@@ -101,10 +101,23 @@ impl Server {
     }
 
     /// Once an ejection has run out, one request tries the server while the rest keep away.
-    pub fn chosen(&self) {
-        if self.ejected_until.load(Relaxed) != 0 {
-            self.ejected_until.store(clock_ms() + EJECTED_MS, Relaxed);
+    /// Returns whether this is that request.
+    pub fn chosen(&self) -> bool {
+        self.ejected_until.load(Relaxed) != 0 && {
+            let now = clock_ms();
+            self.ejected_until.swap(now + EJECTED_MS, Relaxed) <= now
         }
+    }
+
+    /// Ends an ejection. Its failures still count, so the next one ejects it again.
+    pub fn reinstate(&self) {
+        if self.ejected_until.load(Relaxed) != 0 && self.ejected_until.swap(0, Relaxed) != 0 {
+            tracing::info!("upstream {} is in use again", self.address);
+        }
+    }
+
+    pub fn answered_lately(&self) -> bool {
+        self.last_answer_ms() != 0 && self.last_answer_ms() + EJECTED_MS > clock_ms()
     }
 
     /// It writes only what changes, since all workers read these.
@@ -117,9 +130,7 @@ impl Server {
                 count.store(0, Relaxed);
             }
         }
-        if self.ejected_until.load(Relaxed) != 0 && self.ejected_until.swap(0, Relaxed) != 0 {
-            tracing::info!("upstream {} answers again", self.address);
-        }
+        self.reinstate();
     }
 
     pub fn last_answer_ms(&self) -> u64 {

@@ -84,8 +84,8 @@ pub struct Bounds {
     pub http2_streams: NonZeroU32,
     pub http2_resets: NonZeroU32,
     pub connections: NonZeroU32,
-    pub connections_per_address: NonZeroU32,
-    /// In flight. Without it, as many as `connections_per_address`.
+    /// Without these two, a sidecar takes shares that fit its limits.
+    pub connections_per_address: Option<NonZeroU32>,
     pub requests_per_address: Option<NonZeroU32>,
     pub body_size: Option<Size>,
 }
@@ -102,7 +102,7 @@ impl Default for Bounds {
             http2_streams: count(256),
             http2_resets: count(256),
             connections: count(100_000),
-            connections_per_address: count(4096),
+            connections_per_address: None,
             requests_per_address: None,
             body_size: None,
         }

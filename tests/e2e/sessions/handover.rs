@@ -1,24 +1,27 @@
 //! A login outlives its server.
 
 use std::{
+    io::{BufReader, Write},
     process::Command,
     sync::{Barrier, Mutex},
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use sidegate_harness::{
-    fleet::{Outcome, sidegate},
+    fleet::{Outcome, pair, shop, sidegate},
     grpc,
-    process::Signal,
+    http::{Message, request},
+    process::{Signal, free_address},
     redis::Redis,
     relay::Relay,
     tomcat::{Browser, field},
+    upstream::Server,
     wait::eventually,
 };
 
 use super::Store;
-use crate::setup::meanwhile;
+use crate::setup::{meanwhile, redis_at};
 
 #[test]
 fn a_login_and_its_attributes_survive_one_kill_after_another() {
@@ -333,4 +336,28 @@ fn the_example_shows_a_login_that_survives_a_kill() {
         shown.contains("page=/sessionError") && shown.contains("page=/noPermission"),
         "{shown}"
     );
+}
+
+#[test]
+fn a_post_survives_a_handover_page_that_outlasts_the_servers_keep_alive() {
+    // It closes the connection that was opened for the request, the first time that its handover page is asked.
+    let first = Mutex::new(None);
+    let app = Server::start(free_address(), move |mut socket| {
+        first.lock().unwrap().get_or_insert_with(|| socket.try_clone().unwrap());
+        let Ok(asked) = Message::read_head(&mut BufReader::new(socket)) else { return };
+        if asked.target() == "/handover" {
+            let _ = first.lock().unwrap().as_ref().unwrap().shutdown(std::net::Shutdown::Both);
+            thread::sleep(Duration::from_millis(50));
+        }
+        let cookie =
+            if asked.header("cookie").is_none() { "Set-Cookie: JSESSIONID=canary\r\n" } else { "" };
+        write!(socket, "HTTP/1.1 200 OK\r\n{cookie}Connection: close\r\n\r\n").unwrap();
+    });
+    let redis = Redis::start();
+    redis.call("SET session:alice 1");
+    let settings = "[services.shop.sessions]\nkey = 'session:{id}'\nany_entry = true\nhandover_path = '/handover'\n";
+    let (_control, sidecar) =
+        pair(&shop(&[app.address], &(settings.to_owned() + &redis_at(&redis.url()))));
+    let order = request("POST", "/order", &["Cookie: JSESSIONID=alice"], "");
+    assert_eq!(sidecar.connect().send(order).status(), 200);
 }
