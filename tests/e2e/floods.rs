@@ -131,10 +131,17 @@ fn http2_uploads_that_the_upstream_does_not_read_hold_little_memory() {
     };
     // The first ones also page in the code, and fill each worker's spare buffers.
     let _first = [stall(), stall()];
-    throughout(1.0, "they stay open", || site.sidecar.metric("sidegate_connections") == 2.0);
+    // The allocator gives back what was freed only after two seconds.
+    let settle = |open: usize| {
+        throughout(3.0, "they stay open", || {
+            site.sidecar.metric("sidegate_connections") == open as f64
+        })
+    };
+    settle(2);
     let before = site.sidecar.process.memory("VmRSS");
     let _rest = [(); CONNECTIONS].map(|()| stall());
-    throughout(2.0, "each connection holds under 2 MB", || {
+    settle(2 + CONNECTIONS);
+    eventually("each connection holds under 2 MB", || {
         (site.sidecar.process.memory("VmRSS") - before) / (CONNECTIONS as f64) < 2.0
     });
     drop(closed);
