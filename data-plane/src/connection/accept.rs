@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, SocketAddr, TcpStream},
+    net::SocketAddr,
     os::fd::OwnedFd,
     rc::Rc,
     sync::{
@@ -17,11 +17,13 @@ use rustix::net::{SocketFlags, acceptfrom_with};
 use sidegate_shared::target::canonical;
 use tokio::{
     io::Interest,
+    net::TcpStream,
     runtime::{Builder, LocalOptions},
     sync::mpsc,
     task::spawn_local,
 };
 
+use super::Accepted;
 use crate::{
     listen::Listener,
     report::metrics::{Bound, Counts},
@@ -29,13 +31,10 @@ use crate::{
     worker::Worker,
 };
 
-/// A socket, its peer, whether it speaks TLS, and its place in a worker's load.
-type Handed = (TcpStream, IpAddr, bool, Load);
-
 #[derive(Clone)]
 struct Inbox {
     load: Arc<AtomicUsize>,
-    sockets: mpsc::Sender<Handed>,
+    sockets: mpsc::Sender<(Accepted, Load)>,
 }
 
 /// Counts one connection against a worker and against the sidecar.
@@ -89,36 +88,31 @@ async fn work(
     counts: Arc<Counts>,
     listeners: Vec<Listener>,
     inboxes: Vec<Inbox>,
-    mut receiver: mpsc::Receiver<Handed>,
+    mut receiver: mpsc::Receiver<(Accepted, Load)>,
     started: std::sync::mpsc::Sender<io::Result<()>>,
 ) {
     let worker = Worker::start(sidecar, counts);
     let listening = listeners.into_iter().try_for_each(|Listener { socket, tls }| {
         // As a stream, the runtime says when it is ready without accepting from it.
-        let socket = tokio::net::TcpStream::from_std(OwnedFd::from(socket).into())?;
+        let socket = TcpStream::from_std(OwnedFd::from(socket).into())?;
         spawn_local(accept(worker.clone(), socket, tls, inboxes.clone()));
         Ok(())
     });
     let _ = started.send(listening);
 
     // The worker's own inbox is among `inboxes`, so this lasts as long as the process.
-    while let Some((socket, peer, tls, load)) = receiver.recv().await {
-        super::spawn(&worker, socket, peer, tls, load);
+    while let Some((accepted, load)) = receiver.recv().await {
+        super::spawn(&worker, accepted, load);
     }
 }
 
-async fn accept(
-    worker: Rc<Worker>,
-    listener: tokio::net::TcpStream,
-    tls: bool,
-    inboxes: Vec<Inbox>,
-) {
+async fn accept(worker: Rc<Worker>, listener: TcpStream, tls: bool, inboxes: Vec<Inbox>) {
     let sidecar = &worker.sidecar;
     let accepting = async {
         sidecar.stages.serving.cancelled().await;
         loop {
-            let (socket, peer) =
-                match listener.async_io(Interest::READABLE, || accept_one(&listener)).await {
+            let accepted =
+                match listener.async_io(Interest::READABLE, || accept_one(&listener, tls)).await {
                     Ok(accepted) => accepted,
                     Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                     // Out of file descriptors or memory, which passes as connections close.
@@ -136,9 +130,9 @@ async fn accept(
             };
             let load = Load::new(inbox, sidecar);
             if index == 0 {
-                super::spawn(&worker, socket, peer, tls, load);
+                super::spawn(&worker, accepted, load);
             } else {
-                let _ = inbox.sockets.send((socket, peer, tls, load)).await;
+                let _ = inbox.sockets.send((accepted, load)).await;
             }
         }
     };
@@ -146,10 +140,10 @@ async fn accept(
 }
 
 /// Unlike the runtime's own accept, this leaves it to the connection's worker to register the socket.
-fn accept_one(listener: &tokio::net::TcpStream) -> io::Result<(TcpStream, IpAddr)> {
+fn accept_one(listener: &TcpStream, is_tls: bool) -> io::Result<Accepted> {
     let (socket, peer) = acceptfrom_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
     let peer = peer
         .and_then(|peer| SocketAddr::try_from(peer).ok())
         .ok_or(io::ErrorKind::ConnectionAborted)?;
-    Ok((socket.into(), canonical(peer.ip())))
+    Ok(Accepted { socket: socket.into(), address: canonical(peer.ip()), is_tls })
 }

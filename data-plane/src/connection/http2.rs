@@ -37,7 +37,7 @@ use crate::{
 
 /// How much of its uploads a client may send ahead: on one stream, and on a connection that has large ones.
 const STREAM_WINDOW: u32 = 128 << 10;
-const WIDE_WINDOW: u32 = 1 << 20;
+const WIDE_WINDOW: u32 = 384 << 10;
 /// The protocol's own, which a connection starts with.
 const NARROW_WINDOW: u64 = 65_535;
 /// What h2 may hold in small frames before their requests read them. A stream's window of 20-byte messages fits.

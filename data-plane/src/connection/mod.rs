@@ -39,24 +39,31 @@ impl Drop for Connection {
     }
 }
 
-fn spawn(worker: &Rc<Worker>, socket: TcpStream, peer: IpAddr, is_tls: bool, load: Load) {
-    tokio::task::spawn_local(run(Box::new((worker.clone(), socket, peer, is_tls)), load));
+struct Accepted {
+    socket: TcpStream,
+    address: IpAddr,
+    is_tls: bool,
 }
 
-/// The steps that need much memory are boxed, so that an idle connection does not pay for them.
-async fn run(accepted: Box<(Rc<Worker>, TcpStream, IpAddr, bool)>, _load: Load) {
-    let task = accepted.0.tasks.join(Doing::Overhead(Instant::now())).await;
+fn spawn(worker: &Rc<Worker>, accepted: Accepted, load: Load) {
+    tokio::task::spawn_local(run(Box::new((worker.clone(), accepted)), load));
+}
+
+/// All that an idle connection does not need is boxed, so that it does not pay for it.
+async fn run(start: Box<(Rc<Worker>, Accepted)>, _load: Load) {
+    let task = start.0.tasks.join(Doing::Overhead(Instant::now())).await;
     let mut serving = pin!(async {
-        let (mut connection, mut http1);
-        {
-            let (worker, socket, peer, is_tls) = *{ accepted };
-            match Box::pin(open::open(worker, socket, peer, is_tls, &task)).await? {
-                Opened::Http1(opened, stream) => (connection, http1) = (opened, Http1::new(stream)),
-                Opened::Http2(opened, stream) => {
-                    return Box::pin(http2::serve(opened, stream, &task)).await;
+        let (mut connection, mut http1) = Box::pin(async {
+            let (worker, accepted) = *start;
+            match open::open(&worker, accepted, &task).await? {
+                Opened::Http1(connection, stream) => Some((connection, Http1::new(stream))),
+                Opened::Http2(connection, stream) => {
+                    Box::pin(http2::serve(connection, stream, &task)).await;
+                    None
                 }
             }
-        }
+        })
+        .await?;
         http1::serve(&mut connection, &mut http1, &task).await
     });
     poll_fn(|cx| match serving.as_mut().poll(cx) {
@@ -76,6 +83,7 @@ mod tests {
             size_of::<F>()
         }
         let size = size_of_future(run);
+        // With the runtime's own part, this fills four cache lines of 128 bytes.
         assert!(size <= 400, "{size} bytes");
     }
 }

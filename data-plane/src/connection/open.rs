@@ -2,7 +2,6 @@
 
 use std::{
     future::poll_fn,
-    net::{IpAddr, TcpStream},
     rc::Rc,
     task::{Poll, ready},
     time::{Duration, Instant},
@@ -13,7 +12,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    Connection,
+    Accepted, Connection,
     linger::{LINGER, linger},
     proxy_protocol,
 };
@@ -47,10 +46,8 @@ pub enum Opened {
 
 /// The PROXY protocol, bans, bounds on connections, TLS, and then the version of HTTP.
 pub async fn open(
-    worker: Rc<Worker>,
-    socket: TcpStream,
-    address: IpAddr,
-    is_tls: bool,
+    worker: &Rc<Worker>,
+    Accepted { socket, address, is_tls }: Accepted,
     task: &Task,
 ) -> Option<Opened> {
     let (sidecar, bounds) = (&worker.sidecar, worker.bounds());
@@ -78,7 +75,7 @@ pub async fn open(
     {
         sidecar.metrics.connections_dropped.inc();
         let unanswered = Page { status: None, content_type: None, body: Default::default() };
-        finish_unread(&worker, peer.address, Refusal::Banned(&unanswered));
+        finish_unread(worker, peer.address, Refusal::Banned(&unanswered));
         return None;
     }
     if verdict.is_some() {

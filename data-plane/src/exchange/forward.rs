@@ -20,7 +20,7 @@ use crate::{
         checks,
         connections::Lease,
         link::Link,
-        private::logs_in_connection,
+        private::{Private, logs_in_connection},
         server::{Server, ms_at},
     },
     wire::{Framing, Head, Name},
@@ -153,7 +153,7 @@ impl<'a> Forward<'a, '_> {
 
     /// The steps of a handshake must reach one server, whatever the balancer would choose.
     fn logged_in_server(&self) -> Option<&'a Member> {
-        let private = Some(&self.request.client.private).filter(|private| !private.is_empty())?;
+        let private = self.request.client.private.get()?;
         self.pool.members().find(|member| {
             private.get(self.request.origin.client, &member.server).is_some()
                 && !member.drained
@@ -168,11 +168,17 @@ impl<'a> Forward<'a, '_> {
             line.entry.upstream = member.server.address.as_str().into();
         }
         let shared = &self.routing.connections[member.index];
-        Ok(Lease::new(match client.private.get(origin.client, &member.server) {
+        let own =
+            client.private.get().and_then(|private| private.get(origin.client, &member.server));
+        Ok(Lease::new(match own {
             Some(own) => own,
             None if logs_in_connection(head) => {
                 let share = in_flight.as_ref().map(InFlight::another).transpose()?;
-                client.private.add(origin.client, shared, share)
+                client.private.get_or_init(|| Box::new(Private::new())).add(
+                    origin.client,
+                    shared,
+                    share,
+                )
             }
             None => shared.clone(),
         }))

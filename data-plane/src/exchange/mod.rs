@@ -11,7 +11,11 @@ mod pump;
 mod transfer;
 mod upload;
 
-use std::{cell::Cell, rc::Rc, time::Instant};
+use std::{
+    cell::{Cell, OnceCell},
+    rc::Rc,
+    time::Instant,
+};
 
 use compact_str::{CompactString, ToCompactString};
 
@@ -44,7 +48,8 @@ pub struct Client {
     pub peer: Peer,
     peer_text: CompactString,
     is_tls: bool,
-    private: Private<Option<InFlight>>,
+    /// Made when the client first logs in a connection.
+    private: OnceCell<Box<Private<Option<InFlight>>>>,
     /// How much its uploads have copied for a second attempt.
     replay_bytes: Cell<u32>,
 }
@@ -57,7 +62,7 @@ impl Client {
             peer,
             peer_text,
             is_tls,
-            private: Private::new(),
+            private: OnceCell::new(),
             replay_bytes: Cell::new(0),
         }
     }

@@ -17,7 +17,7 @@ use crate::{
 
 const REPLAY_BYTES: usize = 64 << 10;
 /// Over all the streams of one connection.
-const CONNECTION_REPLAY_BYTES: usize = 512 << 10;
+const CONNECTION_REPLAY_BYTES: usize = 256 << 10;
 
 pub struct Upload<'a> {
     pump: Pump,

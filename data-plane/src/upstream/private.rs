@@ -25,10 +25,6 @@ impl<Share> Private<Share> {
         Self(RefCell::default())
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.borrow().is_empty()
-    }
-
     pub fn get(&self, client: IpAddr, server: &Arc<Server>) -> Option<Rc<Connections>> {
         let all = self.0.borrow();
         let found =
