@@ -2,10 +2,11 @@
 
 use std::{
     io::{BufReader, Write},
+    net::Shutdown,
     process::Command,
     sync::{Barrier, Mutex},
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use sidegate_harness::{
@@ -340,18 +341,26 @@ fn the_example_shows_a_login_that_survives_a_kill() {
 
 #[test]
 fn a_post_survives_a_handover_page_that_outlasts_the_servers_keep_alive() {
-    // It closes the connection that was opened for the request, the first time that its handover page is asked.
-    let first = Mutex::new(None);
+    // It closes the connection that was opened for the request, while its handover page issues the first session.
+    let sockets = Mutex::new(Vec::new());
     let app = Server::start(free_address(), move |mut socket| {
-        first.lock().unwrap().get_or_insert_with(|| socket.try_clone().unwrap());
+        sockets.lock().unwrap().push(socket.try_clone().unwrap());
         let Ok(asked) = Message::read_head(&mut BufReader::new(socket)) else { return };
-        if asked.target() == "/handover" {
-            let _ = first.lock().unwrap().as_ref().unwrap().shutdown(std::net::Shutdown::Both);
-            thread::sleep(Duration::from_millis(50));
+        if asked.header("cookie").is_none() {
+            eventually("the request's connection is there", || sockets.lock().unwrap().len() == 2);
+            for other in sockets
+                .lock()
+                .unwrap()
+                .iter()
+                .filter(|other| other.peer_addr().ok() != socket.peer_addr().ok())
+            {
+                other.shutdown(Shutdown::Both).unwrap();
+            }
         }
         let cookie =
             if asked.header("cookie").is_none() { "Set-Cookie: JSESSIONID=canary\r\n" } else { "" };
-        write!(socket, "HTTP/1.1 200 OK\r\n{cookie}Connection: close\r\n\r\n").unwrap();
+        write!(socket, "HTTP/1.1 200 OK\r\n{cookie}Connection: close\r\nContent-Length: 0\r\n\r\n")
+            .unwrap();
     });
     let redis = Redis::start();
     redis.call("SET session:alice 1");
