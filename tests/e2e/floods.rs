@@ -117,7 +117,8 @@ fn http2_uploads_that_the_upstream_does_not_read_hold_little_memory() {
         drop(waiting.read());
         call.hang_up()
     });
-    let site = Site::before(app, "timeouts = { send = '10m' }");
+    let site =
+        Site::before(app, "timeouts = { send = '10m' }\nbounds = { client_timeout = '10m' }");
     let megabyte = Bytes::from(vec![7; 1 << 20]);
     let stall = || {
         let before = site.app.seen().len();
@@ -131,9 +132,9 @@ fn http2_uploads_that_the_upstream_does_not_read_hold_little_memory() {
     };
     // The first ones also page in the code, and fill each worker's spare buffers.
     let _first = [stall(), stall()];
-    // The allocator gives back what was freed only after two seconds.
+    // The allocator gives back what was freed only after a few seconds.
     let settle = |open: usize| {
-        throughout(3.0, "they stay open", || {
+        throughout(5.0, "they stay open", || {
             site.sidecar.metric("sidegate_connections") == open as f64
         })
     };
@@ -141,9 +142,8 @@ fn http2_uploads_that_the_upstream_does_not_read_hold_little_memory() {
     let before = site.sidecar.process.memory("VmRSS");
     let _rest = [(); CONNECTIONS].map(|()| stall());
     settle(2 + CONNECTIONS);
-    eventually("each connection holds under 2 MB", || {
-        (site.sidecar.process.memory("VmRSS") - before) / (CONNECTIONS as f64) < 2.0
-    });
+    let held = (site.sidecar.process.memory("VmRSS") - before) / CONNECTIONS as f64;
+    assert!(held < 2.0, "each connection holds {held} MB");
     drop(closed);
 }
 
