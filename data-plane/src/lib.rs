@@ -152,12 +152,13 @@ pub async fn start(options: Options) -> Result<Running> {
     let installer = Arc::new(Installer::new(sidecar.clone(), saver.clone(), own));
     load_stored(&sidecar, &installer, &saver, &options.contact.service).await;
 
-    let (synced, leave, stop_ops) =
-        (CancellationToken::new(), CancellationToken::new(), CancellationToken::new());
+    let synced = CancellationToken::new();
+    let leave = CancellationToken::new();
+    let stop_ops = CancellationToken::new();
     tokio::spawn(saver.clone().run(problems));
     tokio::spawn(installer.clone().keep_fresh());
-    let debtor = sidecar.clone();
-    tokio::spawn(async move { debtor.sessions.deliver_owed().await });
+    let sessions = sidecar.sessions.clone();
+    tokio::spawn(async move { sessions.deliver_owed().await });
     tokio::spawn(keep_files_fresh(sidecar.clone(), signal(SignalKind::hangup())?));
     let follower = Follower {
         contact: options.contact,
@@ -257,7 +258,8 @@ impl Running {
 
     /// Serves until `stop` or until a new process takes over, then finishes the requests in flight.
     pub async fn serve_until(self, stop: CancellationToken) {
-        let (sidecar, stages) = (&self.sidecar, &self.sidecar.stages);
+        let sidecar = &self.sidecar;
+        let stages = &self.sidecar.stages;
         let successor = async {
             let outcome = listen::await_successor(&self.state_dir, &self.sockets).await;
             match sidecar.problems.track(
@@ -295,6 +297,8 @@ impl Running {
         }
         self.leave.cancel();
         let _ = timeout(Duration::from_secs(1), self.following).await;
-        block_in_place(|| sidecar.access_log.iter().for_each(AccessLog::flush));
+        if let Some(log) = &sidecar.access_log {
+            block_in_place(|| log.flush());
+        }
     }
 }

@@ -20,7 +20,7 @@ use rustix::net::{
 use socket2::{Domain, Socket, Type};
 use tokio::{io::AsyncReadExt, net::UnixListener};
 
-const DOOR: &str = "takeover";
+const SOCKET_FILE: &str = "takeover";
 const SPACE: usize = rustix::cmsg_space!(ScmRights(4));
 
 pub struct Listener {
@@ -48,7 +48,8 @@ pub fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
 
 /// Refuses an upstream that is the sidecar's own listener, since each request would go round until the connections ran out.
 pub fn refuse_loop(upstream: SocketAddr, own: SocketAddr) -> Result<()> {
-    let (ip, own_ip) = (upstream.ip().to_canonical(), own.ip().to_canonical());
+    let ip = upstream.ip().to_canonical();
+    let own_ip = own.ip().to_canonical();
     // A connection to the unspecified address goes to loopback.
     let ip = match ip {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
@@ -72,7 +73,7 @@ pub struct Predecessor {
 impl Predecessor {
     /// `None` if no sidecar runs in the folder.
     pub fn find(folder: &Path) -> Result<Option<Self>> {
-        let Ok(stream) = UnixStream::connect(folder.join(DOOR)) else { return Ok(None) };
+        let Ok(stream) = UnixStream::connect(folder.join(SOCKET_FILE)) else { return Ok(None) };
         stream.set_read_timeout(Some(Duration::from_secs(10)))?;
         let mut space = [MaybeUninit::uninit(); SPACE];
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -105,11 +106,11 @@ pub async fn await_successor(
     folder: &Path,
     sockets: &[TcpListener],
 ) -> io::Result<tokio::net::UnixStream> {
-    let path = folder.join(DOOR);
+    let path = folder.join(SOCKET_FILE);
     let _ = std::fs::remove_file(&path);
-    let door = UnixListener::bind(path)?;
+    let listener = UnixListener::bind(path)?;
     loop {
-        let Ok((mut stream, _)) = door.accept().await else {
+        let Ok((mut stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };

@@ -109,7 +109,8 @@ impl Sidecar {
             });
             if !std::mem::replace(&mut counted[member.index], true) {
                 if !server.is_up() {
-                    (state.healthy, state.failure) = (false, server.last_failure());
+                    state.healthy = false;
+                    state.failure = server.last_failure();
                 }
                 state.requests_in_flight += server.in_flight.0.load(Relaxed);
             }

@@ -64,8 +64,9 @@ pub fn start_workers(sidecar: &Arc<Sidecar>, listeners: Vec<Listener>) -> Result
     for (index, (receiver, counts)) in
         receivers.into_iter().zip(sidecar.metrics.workers.clone()).enumerate()
     {
-        let (sidecar, inboxes, listeners) =
-            (sidecar.clone(), inboxes.clone(), listeners.take().unwrap_or_default());
+        let sidecar = sidecar.clone();
+        let inboxes = inboxes.clone();
+        let listeners = listeners.take().unwrap_or_default();
         let (started, outcome) = std::sync::mpsc::channel();
         let run = move || {
             let runtime =

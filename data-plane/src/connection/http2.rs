@@ -79,7 +79,8 @@ pub async fn serve(mut connection: Connection, stream: Stream, task: &Task) -> O
     let client = connection.client.clone();
     let bounds = client.worker.bounds();
     let resets = bounds.http2_resets.get() as usize;
-    let (socket, since) = (Corked::new(stream), Instant::now());
+    let socket = Corked::new(stream);
+    let since = Instant::now();
     task.begin(Doing::Overhead(since));
     let handshake = Builder::new()
         .max_concurrent_streams(bounds.http2_streams.get())

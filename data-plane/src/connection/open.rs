@@ -50,7 +50,8 @@ pub async fn open(
     Accepted { socket, address, is_tls }: Accepted,
     task: &Task,
 ) -> Option<Opened> {
-    let (sidecar, bounds) = (&worker.sidecar, worker.bounds());
+    let sidecar = &worker.sidecar;
+    let bounds = worker.bounds();
     let crowding = sidecar.census.crowding(&bounds);
     if crowding >= Crowding::Banned {
         sidecar.review.send_replace(());

@@ -46,7 +46,8 @@ fn replay(mut bytes: Bytes, stored: &mut Option<Stored>) -> Result<()> {
     let mut assembly = Some(Assembly::default());
     while !bytes.is_empty() || assembly.is_some() {
         ensure!(bytes.len() >= 12, "it is cut short");
-        let (length, checksum) = (bytes.get_u32() as usize, bytes.get_u64());
+        let length = bytes.get_u32() as usize;
+        let checksum = bytes.get_u64();
         ensure!(bytes.len() >= length, "it is cut short");
         let message = bytes.split_to(length);
         ensure!(xxh3_64(&message) == checksum, "it is corrupt");
@@ -87,7 +88,8 @@ fn write_whole(path: &Path, Stored { bans, policy }: &Stored) -> io::Result<File
         policy: Some(policy.clone()),
         ..Seal::default()
     };
-    let (mut file, mut framed) = (BufWriter::new(File::create(path)?), FORMAT.to_vec());
+    let mut file = BufWriter::new(File::create(path)?);
+    let mut framed = FORMAT.to_vec();
     for update in sealed(snapshot_chunks(&bans.blacklist), seal) {
         frame(&update, &mut framed);
         file.write_all(&framed)?;

@@ -97,8 +97,12 @@ impl Follower {
             .with_min_delay(Duration::from_millis(20))
             .with_max_delay(Duration::from_millis(500));
         let backoff = backoff.without_max_times().with_jitter();
-        let (mut delays, mut progress, mut failures) = (backoff.build(), Progress::default(), 0);
-        let (instance, started, mut errors) = (fastrand::u64(1..), Instant::now(), Vec::new());
+        let mut delays = backoff.build();
+        let mut progress = Progress::default();
+        let mut failures = 0;
+        let instance = fastrand::u64(1..);
+        let started = Instant::now();
+        let mut errors = Vec::new();
         for (attempt, url) in self.contact.urls.iter().cycle().enumerate() {
             let round = attempt / self.contact.urls.len();
             let last_resort =
@@ -114,7 +118,8 @@ impl Follower {
             failures += 1;
             errors.push(format!("{url}: {error:#}"));
             if std::mem::take(&mut progress.heard) && opened.elapsed() > HEARTBEAT {
-                (delays, failures) = (backoff.build(), 0);
+                delays = backoff.build();
+                failures = 0;
             }
             // One complaint for each round of all the URLs, and none while both planes are starting together.
             if failures % self.contact.urls.len() == 0 {
@@ -199,9 +204,11 @@ impl Follower {
         reports: &mpsc::Sender<Report>,
         progress: &mut Progress,
     ) -> Result<()> {
-        let (sidecar, mut pending, mut current) = (&self.sidecar, PendingUpdate::default(), false);
-        let (mut sessions, mut sessions_current) =
-            (sessions::client::PendingUpdate::default(), false);
+        let sidecar = &self.sidecar;
+        let mut pending = PendingUpdate::default();
+        let mut current = false;
+        let mut sessions = sessions::client::PendingUpdate::default();
+        let mut sessions_current = false;
         loop {
             let notice =
                 timeout(SILENCE, notices.message()).await.map_err(|_| anyhow!("it went silent"))?;
@@ -266,13 +273,16 @@ impl Follower {
         {
             pending.assembly = Err(error.into());
         }
-        pending.frames.iter_mut().for_each(|frames| disk::frame(&update, frames));
+        if let Some(frames) = &mut pending.frames {
+            disk::frame(&update, frames);
+        }
         pending.frames.take_if(|frames| frames.len() > MAX_APPENDED);
         let Some(seal) = update.seal else { return Ok(false) };
 
         let (PendingUpdate { assembly, frames }, held) =
             (std::mem::take(pending), self.installer.in_force().await);
-        let (assembly, policy) = (assembly?, seal.policy.clone());
+        let assembly = assembly?;
+        let policy = seal.policy.clone();
         let frames = frames.filter(|_| seal.base.is_some());
         let sidecar = self.sidecar.clone();
         let bans = tokio::task::spawn_blocking(move || {

@@ -140,7 +140,8 @@ impl Installer {
         service: Service,
     ) -> Result<Arc<Policy>> {
         let (pools, servers) = directory.pools(&service, &stored.policy.drained)?;
-        let (name, store) = (&stored.policy.service, &stored.bans.version.store);
+        let name = &stored.policy.service;
+        let store = &stored.bans.version.store;
         let holdings = || self.holdings.get_or_init(Arc::default).clone();
         Ok(Arc::new(Policy {
             rules: Rules::new(&service, |limit| {

@@ -82,9 +82,10 @@ impl Saver {
                 None => self.wake.notified().await,
             }
             let Some(pending) = self.pending.lock().take().or(owed.take()) else { continue };
-            let (version, policy_error) =
-                (Some(pending.stored.bans.version.clone()), pending.policy_error.clone());
-            let (saver, problems) = (self.clone(), problems.clone());
+            let version = Some(pending.stored.bans.version.clone());
+            let policy_error = pending.policy_error.clone();
+            let saver = self.clone();
+            let problems = problems.clone();
             owed = tokio::task::spawn_blocking(move || {
                 (!saver.write(&pending, &problems)).then_some(pending)
             })

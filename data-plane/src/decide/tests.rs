@@ -45,7 +45,8 @@ fn story(steps: &[(u64, u8, &str, &str)]) {
     let service = Service::from_toml(SERVICE).unwrap();
     let metrics = Arc::new(Metrics::new(1));
     let rules = Rules::new(&service, |limit| Limit::new(limit, "shop", "store", &metrics));
-    let (limiter, blacklist) = (Limiter::new(64, metrics), blacklist());
+    let limiter = Limiter::new(64, metrics);
+    let blacklist = blacklist();
     let start = Instant::now();
     for &(second, client, request, expected) in steps {
         let (target, more) = request.split_once(' ').unwrap_or((request, "Host: a"));

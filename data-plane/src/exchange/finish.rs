@@ -30,7 +30,8 @@ pub fn begin_line<'a>(
 pub(super) fn finish(request: &mut Request<'_>, outcome: &Outcome<'_>) {
     let outcome =
         outcome.as_ref().map(|(permit, answer)| (answer.head.status, permit.would_refuse));
-    let (path, line) = (Some(request.head.path()), request.line.as_deref_mut());
+    let path = Some(request.head.path());
+    let line = request.line.as_deref_mut();
     record(
         &request.client.worker,
         request.origin.client,

@@ -291,7 +291,8 @@ impl<'a> Forward<'a, '_> {
     }
 
     fn accept(&self, lease: Lease, link: Link, mut head: Head) -> Result<Answer, Refusal<'a>> {
-        let (now, request) = (Instant::now(), &*self.request);
+        let now = Instant::now();
+        let request = &*self.request;
         lease.server.answered(ms_at(now));
         request.client.worker.counts.upstream_answered(head.status, now - request.arrived);
         let is_tunnel = head.status == StatusCode::SWITCHING_PROTOCOLS;

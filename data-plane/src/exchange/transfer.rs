@@ -173,7 +173,8 @@ impl<'a> Transfer<'a> {
             self.upload.reopen();
         }
         let mut download = Pump::unread();
-        let (upstream, pauses) = (answer.link.channel(), answer.pauses);
+        let upstream = answer.link.channel();
+        let pauses = answer.pauses;
         async move {
             if let Err(cause) =
                 poll_fn(|cx| self.poll_bodies(cx, upstream, &mut download, pauses, is_tunnel)).await

@@ -102,7 +102,8 @@ fn write_all(
 ) {
     let mut printer = Printer::new(format);
     while let Ok(first) = messages.recv() {
-        let (mut outcome, mut waiting) = (Ok(()), Vec::new());
+        let mut outcome = Ok(());
+        let mut waiting = Vec::new();
         for message in [first].into_iter().chain(messages.try_iter().take(QUEUE)) {
             match message {
                 Message::Entry(entry) => {

@@ -149,10 +149,8 @@ impl Collector for Totals {
             .enumerate()
             .map(|(index, edge)| (edge, self.sum(|counts| &counts.latencies[index])))
             .collect();
-        let (seconds, count) = (
-            self.sum(|counts| &counts.latency_micros) as f64 / 1e6,
-            buckets.iter().map(|bucket| bucket.1).sum(),
-        );
+        let seconds = self.sum(|counts| &counts.latency_micros) as f64 / 1e6;
+        let count = buckets.iter().map(|bucket| bucket.1).sum();
         let help = "From a request's header to the header of the upstream's answer.";
         encoder
             .encode_descriptor("upstream_latency_seconds", help, None, MetricType::Histogram)?

@@ -106,7 +106,8 @@ impl SessionClient {
     }
 
     pub fn note_use(&self, hash: IdHash) {
-        let (mut uses, now) = (self.last_uses.lock(), clock_ms());
+        let mut uses = self.last_uses.lock();
+        let now = clock_ms();
         if uses.len() == uses.capacity() {
             uses.retain(|_, last| *last + IDLE_MS > now);
             let room = uses.len();
@@ -166,7 +167,8 @@ impl SessionClient {
     /// Adds a worker's batch. Returns false if there was no room for its hashes.
     pub fn report(&self, batch: SessionUse) -> bool {
         let mut uses = self.uses.lock();
-        (uses.hits, uses.misses) = (uses.hits + batch.hits, uses.misses + batch.misses);
+        uses.hits += batch.hits;
+        uses.misses += batch.misses;
         let room = uses.hashes.len() + batch.hashes.len() <= MAX_USES * 16;
         if room {
             uses.hashes.extend(batch.hashes);
@@ -215,8 +217,8 @@ impl SessionClient {
         // Made-up ids cannot crowd out real logins.
         let share = if request.was_live { 1 } else { 10 };
         // The queue drains while ids stay, so each has a bound of its own.
-        let (can_queue, can_end) =
-            (queue.len() < MAX_OWED / share, ended.len() < MAX_ENDED / share);
+        let can_queue = queue.len() < MAX_OWED / share;
+        let can_end = ended.len() < MAX_ENDED / share;
         if can_queue {
             ended.extend(can_end.then(|| IdHash::of(&request.old_id)));
             queue.push_back(request);

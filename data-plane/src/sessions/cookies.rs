@@ -98,7 +98,8 @@ pub struct Presented {
 }
 
 pub fn presented(request: &Head, settings: &Sessions, affinity_cookie: &str) -> Presented {
-    let (mut found, mut carriers) = (Presented::default(), 0);
+    let mut found = Presented::default();
+    let mut carriers = 0;
     for (name, value, pair) in pairs(request) {
         if name == affinity_cookie.as_bytes() {
             found.affinity =

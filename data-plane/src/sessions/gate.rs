@@ -178,15 +178,19 @@ impl RequestSession<'_> {
             else {
                 return self.strip();
             };
-            (self.cookie, self.new_cookie, self.affinity) =
-                (Some(cookie), Some(line), Some(pointer.upstream));
-            (self.is_plain, self.needs_reload) = (false, true);
+            self.cookie = Some(cookie);
+            self.new_cookie = Some(line);
+            self.affinity = Some(pointer.upstream);
+            self.is_plain = false;
+            self.needs_reload = true;
         }
     }
 
     /// With no id, the app issues a new one.
     fn strip(&mut self) {
-        (self.cookie, self.login, self.is_plain) = (None, None, false);
+        self.cookie = None;
+        self.login = None;
+        self.is_plain = false;
     }
 
     /// Gives a request for the upstream exactly the id that was checked, and its user.

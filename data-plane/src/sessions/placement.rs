@@ -51,8 +51,8 @@ impl<'a> RequestSession<'a> {
 
     /// Whether `prepare` has anything to do. For a session in its usual place it has not.
     pub fn needs_preparing(&self, pool: &Pool, server: &Server, now: Instant) -> bool {
-        let (now_ms, hands_over) =
-            (ms_at(now), pool.holds_sessions && self.gate.holdings.is_some());
+        let now_ms = ms_at(now);
+        let hands_over = pool.holds_sessions && self.gate.holdings.is_some();
         hands_over
             && self.login.is_some()
             && (self.needs_reload

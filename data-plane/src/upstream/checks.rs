@@ -24,17 +24,20 @@ const RECENT_MS: u64 = 1000;
 
 pub async fn run(server: Arc<Server>, health: Health, http2: bool) {
     // A server that fails its very first check has earned no patience.
-    let (mut passes, mut failures) = (0u16, health.fall.get() - 1);
+    let mut passes = 0u16;
+    let mut failures = health.fall.get() - 1;
     loop {
         match check(&server, &health, http2).await {
             Ok(()) => {
-                (passes, failures) = (passes.saturating_add(1), 0);
+                passes = passes.saturating_add(1);
+                failures = 0;
                 if passes >= health.rise.get() {
                     server.pass_checks();
                 }
             }
             Err(error) => {
-                (passes, failures) = (0, failures.saturating_add(1));
+                passes = 0;
+                failures = failures.saturating_add(1);
                 if failures >= health.fall.get() {
                     server.fail_checks(&error);
                 }

@@ -68,7 +68,8 @@ impl Directory {
         drained: &[String],
     ) -> Result<(Vec<Pool>, Vec<Arc<Server>>)> {
         let answers = self.names.answers();
-        let (mut pools, mut entries) = (Vec::new(), Vec::<(Key, Entry)>::new());
+        let mut pools = Vec::new();
+        let mut entries = Vec::<(Key, Entry)>::new();
         for settings in service.pools() {
             let policy::Pool { balance, timeouts, protocol, .. } = settings;
             let mut pool = Pool {

@@ -266,7 +266,8 @@ impl fmt::Debug for Head {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = Vec::new();
         self.write_fields(&mut fields);
-        let (target, fields) = (self.target().escape_ascii(), fields.escape_ascii());
+        let target = self.target().escape_ascii();
+        let fields = fields.escape_ascii();
         write!(f, "{} {} {target} {:?} {fields}", self.method, self.status.as_u16(), self.body)
     }
 }

@@ -129,7 +129,8 @@ impl Worker {
         let Sidecar { census, metrics, stages, review, .. } = &*self.sidecar;
         let mut review = review.subscribe();
         loop {
-            let (bounds, started) = (self.bounds(), Instant::now());
+            let bounds = self.bounds();
+            let started = Instant::now();
             let purge = Purge {
                 banned_peers: census.crowding(&bounds) >= Crowding::Banned,
                 all_idle: stages.closed.is_cancelled(),

@@ -68,7 +68,8 @@ impl Tasks {
         now: Instant,
     ) -> (u64, u64) {
         let mut states = self.0.borrow_mut();
-        let (mut requests, mut connections) = (0, 0);
+        let mut requests = 0;
+        let mut connections = 0;
         let mut waiting = Vec::new();
         for (key, state) in states.iter_mut().filter(|(_, state)| !state.must_stop) {
             match state.doing {

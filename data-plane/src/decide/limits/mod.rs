@@ -142,7 +142,8 @@ impl Limiter {
                 Err(ambiguous) => return Err(ambiguous),
             }
         }
-        let (now, split_among) = (self.nanos(facts.time.instant), self.split_among.load(Relaxed));
+        let now = self.nanos(facts.time.instant);
+        let split_among = self.split_among.load(Relaxed);
         for (limit, key, charged) in &mut applying {
             let interval = limit.settings.rate.interval_nanos;
             let cost = interval.saturating_mul(if limit.settings.scope == Scope::Fleet {

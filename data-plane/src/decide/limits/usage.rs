@@ -58,8 +58,8 @@ impl Unreported {
     }
 
     pub fn take(&self) -> Usage {
-        let (spent, offences) =
-            (std::mem::take(&mut *self.spent.lock()), std::mem::take(&mut *self.offences.lock()));
+        let spent = std::mem::take(&mut *self.spent.lock());
+        let offences = std::mem::take(&mut *self.offences.lock());
         Usage {
             spent: spent.into_iter().map(|(key, nanos)| Spent { key, nanos }).collect(),
             offences: (offences.into_iter())

@@ -24,7 +24,8 @@ pub fn read<'a>(
     kind: Kind,
     parts: impl IntoIterator<Item = &'a [u8]>,
 ) -> Result<Message, Option<Flaw>> {
-    let (mut parts, mut input) = (parts.into_iter(), Vec::new());
+    let mut parts = parts.into_iter();
+    let mut input = Vec::new();
     let mut heads = HeadReader::default();
     let (mut head, mut length) = loop {
         input.extend_from_slice(parts.next().ok_or(None)?);
@@ -38,7 +39,8 @@ pub fn read<'a>(
     };
     head.flaw.map_or(Ok(()), Err)?;
 
-    let (mut decoder, mut body) = (Decoder::new(head.body), Vec::new());
+    let mut decoder = Decoder::new(head.body);
+    let mut body = Vec::new();
     let trailers = loop {
         let (found, taken) = decoder.step(&input[length..])?;
         if matches!(found, Found::Data | Found::Last) {
