@@ -296,3 +296,26 @@ fn an_event_stream_that_is_not_read_ends_after_the_client_timeout() {
     deaf.write(request("GET", "/", &[], ""));
     eventually("it is given up", || reached(&site.sidecar, "client_timeout") == 1.0);
 }
+
+#[test]
+fn small_answers_that_fill_a_slow_clients_socket_all_arrive_in_order_though_it_has_half_closed() {
+    const SIZE: usize = 8000;
+    let app = Upstream::new(|call| call.answer(200, &format!("{:>SIZE$}", call.request.target())));
+    let site = Site::before(app, "");
+    let mut connection = site.sidecar.connect();
+    let targets: Vec<_> = (0..1500).map(|number| format!("/{number}")).collect();
+    connection
+        .write(targets.iter().map(|target| request("GET", target, &[], "")).collect::<String>());
+    connection.0.get_ref().shutdown(Shutdown::Write).unwrap();
+    let mut served = 0;
+    eventually("the sidecar has to wait for the client", || {
+        sleep(Duration::from_millis(200));
+        let before = std::mem::replace(&mut served, site.app.seen().len());
+        before > 0 && before == served
+    });
+    assert!(served < targets.len());
+    for target in targets {
+        assert_eq!(connection.send("").text().trim(), target);
+    }
+    assert!(connection.is_closed());
+}

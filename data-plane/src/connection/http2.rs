@@ -3,7 +3,6 @@
 use std::{
     collections::VecDeque,
     future::poll_fn,
-    net::IpAddr,
     pin::pin,
     rc::Rc,
     task::{Context, Poll},
@@ -56,8 +55,7 @@ struct Streams<'a> {
     requests: JoinSet<Option<Forwarded>>,
     /// Requests whose last bytes may still be waiting for the socket.
     unsent: VecDeque<Forwarded>,
-    /// Set if the peer has a share of the sidecar.
-    counted_peer: Option<IpAddr>,
+
     wide_window: Option<WideWindow<'a>>,
     waiting: Waiting,
     since: Instant,
@@ -75,8 +73,12 @@ enum Waiting {
     Reader(u32),
 }
 
-pub async fn serve(mut connection: Connection, stream: Stream, task: &Task) -> Option<()> {
-    let client = connection.client.clone();
+pub async fn serve(
+    Connection { client, mut timer }: Connection,
+    stream: Stream,
+    task: &Task,
+) -> Option<()> {
+    let client = Rc::new(client);
     let bounds = client.worker.bounds();
     let resets = bounds.http2_resets.get() as usize;
     let socket = Corked::new(stream);
@@ -99,7 +101,7 @@ pub async fn serve(mut connection: Connection, stream: Stream, task: &Task) -> O
         socket: socket.clone(),
         requests: JoinSet::new(),
         unsent: VecDeque::new(),
-        counted_peer: connection.is_counted.then_some(client.peer.address),
+
         wide_window: None,
         waiting: Waiting::FirstRequest,
         since,
@@ -110,16 +112,14 @@ pub async fn serve(mut connection: Connection, stream: Stream, task: &Task) -> O
         if !streams.is_closing && stopping.as_mut().poll(cx).is_ready() {
             streams.close();
         }
-        streams.poll(cx, &mut connection.timer)
+        streams.poll(cx, &mut timer)
     });
     let has_closed = has_closed.await;
     drop(streams);
     // A client that is still receiving sends window updates, which a closed socket would answer with a reset.
     has_closed.then_some(())?;
-    linger(&mut connection.timer, FAREWELL, bounds.client_timeout.0, |cx| {
-        socket.0.lock().poll_close(cx)
-    })
-    .await;
+    linger(&mut timer, FAREWELL, bounds.client_timeout.0, |cx| socket.0.lock().poll_close(cx))
+        .await;
     None
 }
 
@@ -202,7 +202,8 @@ impl Streams<'_> {
         let sidecar = &self.client.worker.sidecar;
         let is_small = matches!(head.body, Framing::Empty | Framing::Length(..=NARROW_WINDOW));
         if !is_small && self.wide_window.is_none() {
-            self.wide_window = sidecar.census.wide_window(self.counted_peer);
+            let counted_peer = self.client.is_counted.then_some(self.client.peer.address);
+            self.wide_window = sidecar.census.wide_window(counted_peer);
             match self.wide_window {
                 Some(_) => self.h2.set_target_window_size(WIDE_WINDOW),
                 None => sidecar.metrics.bound_reached(Bound::Http2Uploads),

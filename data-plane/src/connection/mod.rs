@@ -25,18 +25,8 @@ use crate::{
 
 /// What a connection's task holds besides its socket.
 struct Connection {
-    client: Rc<Client>,
+    client: Client,
     timer: Timer,
-    /// It has a place in its peer's share of the connections.
-    is_counted: bool,
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        if self.is_counted {
-            self.client.worker.sidecar.census.connection_closed(self.client.peer.address);
-        }
-    }
 }
 
 struct Accepted {
@@ -64,7 +54,8 @@ async fn run(start: Box<(Rc<Worker>, Accepted)>, _load: Load) {
             }
         })
         .await?;
-        http1::serve(&mut connection, &mut http1, &task).await
+        http1::serve(&mut connection, &mut http1, &task).await;
+        Some(())
     });
     poll_fn(|cx| match serving.as_mut().poll(cx) {
         Poll::Pending if !task.is_dismissed() => Poll::Pending,

@@ -24,7 +24,7 @@ use crate::{
     },
     exchange::{Client, finish_unread},
     report::metrics::Bound,
-    transport::{Socket, Stream, Timer},
+    transport::{Socket, Stream, Tcp, Timer},
     worker::{
         Worker,
         tasks::{Doing, Task},
@@ -68,6 +68,8 @@ pub async fn open(
         }
     }
 
+    let socket = Tcp::new(socket);
+
     let verdict = (trusts(peer.address) == Some(false)).then(|| worker.verdict(peer.address));
     let closes =
         || worker.with_snapshot(|snapshot| snapshot.policy.rules.ban_page.status.is_none());
@@ -85,8 +87,8 @@ pub async fn open(
 
     let has_share = verdict.is_some_and(|verdict| verdict != Verdict::Allowed);
     let is_counted = has_share && sidecar.census.connection_opened(peer.address, &bounds);
-    let client = Rc::new(Client::new(worker.clone(), peer, is_tls));
-    let mut connection = Connection { client, timer: Timer::default(), is_counted };
+    let client = Client::new(worker.clone(), peer, is_tls, is_counted);
+    let mut connection = Connection { client, timer: Timer::default() };
     if crowding == Crowding::Newcomers || has_share != is_counted {
         let bound = if crowding == Crowding::Newcomers {
             Bound::Connections

@@ -48,6 +48,8 @@ pub struct Client {
     pub peer: Peer,
     peer_text: CompactString,
     is_tls: bool,
+    /// It has a place in its peer's share of the connections, until it is dropped.
+    pub is_counted: bool,
     /// Made when the client first logs in a connection.
     private: OnceCell<Box<Private<Option<InFlight>>>>,
     /// How much its uploads have copied for a second attempt.
@@ -55,15 +57,24 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(worker: Rc<Worker>, peer: Peer, is_tls: bool) -> Self {
+    pub fn new(worker: Rc<Worker>, peer: Peer, is_tls: bool, is_counted: bool) -> Self {
         let peer_text = peer.address.to_compact_string();
         Self {
             worker,
             peer,
             peer_text,
             is_tls,
+            is_counted,
             private: OnceCell::new(),
             replay_bytes: Cell::new(0),
+        }
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        if self.is_counted {
+            self.worker.sidecar.census.connection_closed(self.peer.address);
         }
     }
 }

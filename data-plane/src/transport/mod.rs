@@ -7,6 +7,7 @@ pub mod http2;
 mod socket;
 mod splice;
 mod stream;
+mod tcp;
 mod timer;
 
 use std::{
@@ -16,7 +17,13 @@ use std::{
 
 use bytes::Bytes;
 
-pub use self::{corked::Corked, socket::Socket, stream::Stream, timer::Timer};
+pub use self::{
+    corked::Corked,
+    socket::Socket,
+    stream::Stream,
+    tcp::{Tcp, run_outbox},
+    timer::Timer,
+};
 use crate::wire::{Head, Piece};
 
 /// One exchange with a peer: a body that comes in, and one that goes out.

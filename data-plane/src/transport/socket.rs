@@ -7,16 +7,18 @@ use std::{
     time::Duration,
 };
 
-use rustix::net::{SendFlags, send, sockopt};
+use rustix::net::sockopt;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::{TcpStream, UnixStream},
+    net::UnixStream,
 };
 use tokio_rustls::TlsStream;
 
+use super::Tcp;
+
 pub enum Socket {
-    Tcp(TcpStream),
-    Tls(Box<TlsStream<TcpStream>>),
+    Tcp(Tcp),
+    Tls(Box<TlsStream<Tcp>>),
     Unix(Box<UnixStream>),
 }
 
@@ -32,22 +34,24 @@ macro_rules! with_each {
 
 impl Socket {
     /// If it is TCP with no TLS.
-    pub fn plain(&self) -> Option<&TcpStream> {
+    pub fn plain(&self) -> Option<&Tcp> {
         if let Self::Tcp(socket) = self { Some(socket) } else { None }
+    }
+
+    fn tcp(&self) -> Option<&Tcp> {
+        if let Self::Tls(tls) = self { Some(tls.get_ref().0) } else { self.plain() }
+    }
+
+    /// Ready once a close would lose nothing that was written.
+    pub fn poll_clear(&self, cx: &mut Context<'_>) -> Poll<()> {
+        self.tcp().map_or(Poll::Ready(()), |tcp| tcp.poll_clear(cx))
     }
 
     /// Makes the close a reset.
     pub fn reset(&self) {
-        let socket = if let Self::Tls(tls) = self { Some(tls.get_ref().0) } else { self.plain() };
-        if let Some(socket) = socket {
-            let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+        if let Some(tcp) = self.tcp() {
+            let _ = sockopt::set_socket_linger(tcp.socket(), Some(Duration::ZERO));
         }
-    }
-
-    /// Tries to write the last bytes so that they share their packet with the close, and says how many it took.
-    pub fn write_last(&self, bytes: &[u8]) -> usize {
-        let flags = SendFlags::NOSIGNAL | SendFlags::MORE;
-        self.plain().and_then(|socket| send(socket, bytes, flags).ok()).unwrap_or(0)
     }
 }
 

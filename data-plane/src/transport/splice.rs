@@ -34,6 +34,11 @@ pub fn poll_splice(
     let Some((from, to)) = source.socket.plain().zip(sink.socket.plain()) else {
         return Poll::Ready(Ok(0));
     };
+    // A sink that is not clear gets the bytes by a write, which waits for it.
+    if to.poll_clear(cx).is_pending() {
+        return Poll::Ready(Ok(0));
+    }
+    let (from, to) = (from.socket(), to.socket());
     ready!(from.poll_read_ready(cx))?;
     let Ok((mut reader, writer)) = PIPE.take().map_or_else(open_pipe, Ok) else {
         return Poll::Ready(Ok(0));

@@ -27,8 +27,6 @@ pub struct Stream {
     /// The last read was a large one, so the next gets a large buffer.
     is_flowing: bool,
     is_finished: bool,
-    /// A socket reports a reset only once. After a write has had it, reads see an ordinary end.
-    was_reset: bool,
 }
 
 impl Stream {
@@ -42,7 +40,6 @@ impl Stream {
             written: 0,
             is_flowing: false,
             is_finished: false,
-            was_reset: false,
         }
     }
 
@@ -85,12 +82,7 @@ impl Stream {
             Poll::Ready(Ok(length @ 1..)) => self.is_flowing = length >= SMALL,
             _ => self.release(),
         }
-        match read {
-            Poll::Ready(Ok(0)) if self.was_reset => {
-                Poll::Ready(Err(ErrorKind::ConnectionReset.into()))
-            }
-            read => read,
-        }
+        read
     }
 
     /// Reads as much as heads take.
@@ -155,8 +147,7 @@ impl Stream {
 
     #[inline]
     fn note(&mut self, written: io::Result<usize>) -> io::Result<usize> {
-        let length = written
-            .inspect_err(|error| self.was_reset |= error.kind() == ErrorKind::ConnectionReset)?;
+        let length = written?;
         self.written = self.written.wrapping_add(length as u32);
         (length > 0).ok_or(ErrorKind::WriteZero)?;
         Ok(length)
@@ -164,10 +155,14 @@ impl Stream {
 
     /// Writes what is queued so that its end shares a packet with the close, which must follow at once.
     pub fn poll_flush_last(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.unsent() > 0 {
-            self.sent += self.socket.write_last(&self.output[self.sent as usize..]) as u32;
+        while let (Some(tcp), unsent @ [_, ..]) =
+            (self.socket.plain(), &self.output[self.sent as usize..])
+        {
+            let written = ready!(tcp.poll_write_last(cx, unsent));
+            self.sent += self.note(written)? as u32;
         }
-        self.poll_flush(cx)
+        ready!(self.poll_flush(cx))?;
+        self.socket.poll_clear(cx).map(Ok)
     }
 
     /// Writes what is queued, and tells the peer that nothing follows.

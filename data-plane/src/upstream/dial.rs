@@ -17,7 +17,7 @@ use sidegate_shared::{certificates, pinning::PinnedOrSigned, policy::UpstreamTls
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 
-use crate::transport::Socket;
+use crate::transport::{Socket, Tcp};
 
 /// What the kernel holds of an upload that a server is not reading. It would otherwise hold megabytes.
 const UNSENT_BYTES: u32 = 128 << 10;
@@ -89,11 +89,11 @@ impl Dialer {
     }
 }
 
-async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+async fn connect(address: SocketAddr) -> io::Result<Tcp> {
     let socket = TcpStream::connect(address).await?;
     socket.set_nodelay(true)?;
     socket2::SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_BYTES)?;
-    Ok(socket)
+    Ok(Tcp::new(socket))
 }
 
 pub fn is_unreachable(error: &io::Error) -> bool {

@@ -27,6 +27,7 @@ use crate::{
     sessions::LocalSessions,
     sidecar::Sidecar,
     snapshot::{Policy, Snapshot},
+    transport::run_outbox,
     upstream::connections::{Connections, SWEEP_EVERY},
 };
 
@@ -70,6 +71,7 @@ impl Worker {
             last_request_id: Cell::new(fastrand::u128(..)),
             routing: RefCell::default(),
         });
+        spawn_local(run_outbox());
         spawn_local(worker.clone().review_tasks());
         spawn_local(worker.clone().keep_house());
         worker

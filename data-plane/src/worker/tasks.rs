@@ -118,6 +118,11 @@ impl Task {
         self.with_state(|state| state.peer = Some(peer));
     }
 
+    #[inline]
+    pub fn doing(&self) -> Doing {
+        self.with_state(|state| state.doing)
+    }
+
     /// An order to stop was for what it did before.
     #[inline]
     pub fn begin(&self, doing: Doing) {
