@@ -10,7 +10,7 @@ use http::{Method, StatusCode, Version};
 use super::{Flaw, Framing, Name};
 
 const SPARE_HEADS: usize = 256;
-const SPARE_BYTES: usize = 8 << 10;
+const SPARE_BYTES: usize = 16 << 10;
 
 thread_local! {
     static SPARE: RefCell<Vec<(Vec<u8>, Vec<Line>)>> = const { RefCell::new(Vec::new()) };
