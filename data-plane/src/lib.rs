@@ -40,7 +40,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     census::Census,
-    control::{disk, follow::Follower, install::Installer, saver::Saver},
+    control::{disk, follow::Follower, install::Installer, saver::Savers},
     decide::limits::Limiter,
     listen::{Listener, Predecessor},
     report::{
@@ -82,7 +82,7 @@ pub struct Options {
 /// A sidecar that is serving.
 pub struct Running {
     sidecar: Arc<Sidecar>,
-    saver: Arc<Saver>,
+    savers: Arc<Savers>,
     pub address: SocketAddr,
     /// Copies to hand to a successor.
     sockets: Vec<TcpListener>,
@@ -118,9 +118,9 @@ pub async fn start(options: Options) -> Result<Running> {
         .chain([&ops_socket])
         .map(TcpListener::try_clone)
         .collect::<Result<_, _>>()?;
-    let saver = Arc::new(Saver::new(options.state_dir.join("snapshot")));
+    let savers = Arc::new(Savers::new(&options.state_dir));
     if predecessor.is_none() {
-        saver.set_lock(Some(state_folder::lock(&options.state_dir)?));
+        savers.set_lock(Some(state_folder::lock(&options.state_dir)?));
     }
 
     let metrics = Arc::new(Metrics::new(options.workers.get()));
@@ -149,13 +149,13 @@ pub async fn start(options: Options) -> Result<Running> {
     let own = listeners.iter().map(|listener| listener.socket.local_addr());
     let own = own.collect::<Result<_, _>>()?;
     connection::accept::start_workers(&sidecar, listeners)?;
-    let installer = Arc::new(Installer::new(sidecar.clone(), saver.clone(), own));
-    load_stored(&sidecar, &installer, &saver, &options.contact.service).await;
+    let installer = Arc::new(Installer::new(sidecar.clone(), savers.clone(), own));
+    load_stored(&sidecar, &installer, &savers, &options.contact.service).await;
 
     let synced = CancellationToken::new();
     let leave = CancellationToken::new();
     let stop_ops = CancellationToken::new();
-    tokio::spawn(saver.clone().run(problems));
+    savers.start(&problems);
     tokio::spawn(installer.clone().keep_fresh());
     let sessions = sidecar.sessions.clone();
     tokio::spawn(async move { sessions.deliver_owed().await });
@@ -164,7 +164,7 @@ pub async fn start(options: Options) -> Result<Running> {
         contact: options.contact,
         sidecar: sidecar.clone(),
         installer,
-        saver: saver.clone(),
+        savers: savers.clone(),
         synced: synced.clone(),
         traffic: traffic_reports.into(),
         leave: leave.clone(),
@@ -189,7 +189,7 @@ pub async fn start(options: Options) -> Result<Running> {
     ));
     if let Some(predecessor) = predecessor {
         block_in_place(|| predecessor.relieve());
-        saver.set_lock(sidecar.problems.track(
+        savers.set_lock(sidecar.problems.track(
             "state folder",
             "the snapshot is not being saved",
             state_folder::lock(&options.state_dir),
@@ -198,7 +198,7 @@ pub async fn start(options: Options) -> Result<Running> {
     let Options { state_dir, drain_delay, drain_timeout, .. } = options;
     Ok(Running {
         sidecar,
-        saver,
+        savers,
         address,
         sockets,
         state_dir,
@@ -210,18 +210,21 @@ pub async fn start(options: Options) -> Result<Running> {
     })
 }
 
-async fn load_stored(sidecar: &Sidecar, installer: &Installer, saver: &Saver, service: &str) {
-    let (stored, mut outcome) = block_in_place(|| disk::read(&saver.path));
+async fn load_stored(sidecar: &Sidecar, installer: &Installer, savers: &Savers, service: &str) {
+    let (stored, mut outcome) = block_in_place(|| disk::read(&savers.snapshot.path));
+    let (ahead, ahead_outcome) = disk::read(&savers.ahead.path);
     // Another service's upstreams must not get this one's traffic.
     if let Some(stored) =
         stored.filter(|stored| service.is_empty() || stored.policy.service == service)
     {
-        let written = saver.path.metadata().and_then(|file| file.modified()).unwrap_or(UNIX_EPOCH);
+        let written =
+            savers.snapshot.path.metadata().and_then(|file| file.modified()).unwrap_or(UNIX_EPOCH);
         sidecar
             .metrics
             .confirmed_ms
             .store(millis(written.duration_since(UNIX_EPOCH).unwrap_or_default()), Relaxed);
-        outcome = installer.restore(stored).await.and(outcome);
+        let restored = installer.restore(stored, ahead.map(|ahead| ahead.bans)).await;
+        outcome = restored.and(outcome).and(ahead_outcome);
     }
     let served = if sidecar.snapshot.load().is_some() {
         "only its older part is in force"
@@ -279,7 +282,7 @@ impl Running {
             successor = successor => {
                 tracing::info!("a new process has taken over");
                 self.stop_ops.cancel();
-                block_in_place(|| self.saver.set_lock(None));
+                block_in_place(|| self.savers.set_lock(None));
                 drop(successor);
                 stages.leaving.store(true, Relaxed);
             }

@@ -1,11 +1,14 @@
 //! Bans and allow entries as sidecars hold them: only targets and expiry.
 
-use std::net::IpAddr;
+use std::{borrow::Cow, net::IpAddr};
+
+use itertools::Itertools;
 
 pub use sidegate_proto::Layer;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{
+    digest::Digest,
     target::Target,
     target_map::{Changes, TargetMap},
     time::Expiry,
@@ -17,10 +20,19 @@ pub const LAYERS: [Layer; 3] = [Layer::Ban, Layer::Allow, Layer::DryRun];
 /// What changes in each layer. A snapshot is a delta to the empty blacklist.
 pub type Delta = [Changes<Expiry>; 3];
 
+/// The one delta that does what these do in turn.
+pub fn combined<'a>(deltas: impl Iterator<Item = &'a Delta> + Clone) -> Delta {
+    LAYERS.map(|layer| {
+        let changes = deltas.clone().map(|delta| Cow::Borrowed(&delta[layer as usize]));
+        let both = changes.tree_reduce(|earlier, later| Cow::Owned(earlier.patched(&later, Some)));
+        both.map_or_default(Cow::into_owned)
+    })
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Blacklist {
     layers: [TargetMap<Expiry>; 3],
-    digest: u64,
+    digest: Digest,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,9 +50,8 @@ impl Blacklist {
         &self.layers[layer as usize]
     }
 
-    /// A sum of entry hashes, so it does not depend on the order in which they came.
     pub fn digest(&self) -> u64 {
-        self.digest
+        self.digest.0
     }
 
     /// The clock is read only when an entry that can expire covers the address.
@@ -67,13 +78,10 @@ impl Blacklist {
         let mut digest = self.digest;
         let layers = LAYERS.map(|layer| {
             let (entries, changes) = (self.layer(layer), &delta[layer as usize]);
-            changes.iter().for_each(|(target, new)| {
-                let hash = |expiry: Option<&Expiry>| {
-                    expiry.map_or(0, |&expiry| hash(layer, target, expiry))
-                };
-                digest =
-                    digest.wrapping_sub(hash(entries.get(target))).wrapping_add(hash(new.as_ref()));
-            });
+            for (target, new) in changes.iter() {
+                let hash = |&expiry: &Expiry| hash(layer, target, expiry);
+                digest.replace(entries.get(target).map(hash), new.as_ref().map(hash));
+            }
             entries.apply(changes)
         });
         Self { layers, digest }

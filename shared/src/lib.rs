@@ -2,6 +2,7 @@
 
 pub mod blacklist;
 pub mod certificates;
+mod digest;
 pub mod pardon;
 pub mod path;
 pub mod pinning;

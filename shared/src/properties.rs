@@ -7,7 +7,8 @@ use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use sidegate_proto::{Seal, Update, Version};
 
 use crate::{
-    blacklist::{Blacklist, Delta, LAYERS, Layer, Verdict},
+    blacklist::{Blacklist, Delta, LAYERS, Layer, Verdict, combined},
+    pardon::Pardoned,
     path::CanonicalPath,
     table::Table,
     target::Target,
@@ -72,7 +73,7 @@ fn receive(
 ) -> Result<Versioned, UpdateError> {
     let mut assembly = Assembly::default();
     sealed(chunks.into(), seal.clone()).try_for_each(|chunk| assembly.push(&chunk.entries))?;
-    assembly.seal(seal, held)
+    Versioned::updated(held, &assembly.finish(), seal)
 }
 
 fn seal(sequence: u64, base: Option<Version>, blacklist: &Blacklist) -> Seal {
@@ -87,12 +88,11 @@ proptest! {
     fn the_blacklist_agrees_with_a_naive_model(steps in steps(), within in crowded_target(), from in crowded_target()) {
         let (mut blacklist, mut model) = (Blacklist::default(), Model::default());
         for step in steps {
-            let (before, targets_before) = (blacklist.clone(), model[0].keys().copied().collect_vec());
-            blacklist = blacklist.apply(&take(step, &mut model));
-            prop_assert_eq!(
-                before.layer(Layer::Ban).missing_from(blacklist.layer(Layer::Ban)).map(|(target, _)| target).collect_vec(),
-                targets_before.into_iter().filter(|target| !model[0].contains_key(target)).collect_vec()
-            );
+            let before = blacklist.clone();
+            let delta = take(step, &mut model);
+            blacklist = blacklist.apply(&delta);
+            let pardons = [Pardoned::by(&delta, &before, 0), Pardoned::between(&before, &blacklist, 0)];
+            prop_assert_eq!(pardons[0].len(), pardons[1].len());
             prop_assert_eq!(&contents(&blacklist), &model);
             let bans = blacklist.layer(Layer::Ban);
             prop_assert_eq!(bans.len(), model[0].len());
@@ -113,6 +113,15 @@ proptest! {
                 prop_assert_eq!(blacklist.verdict(address.first(), || 2), expected);
             }
         }
+    }
+
+    #[test]
+    fn deltas_that_are_combined_do_what_they_do_in_turn(steps in steps(), cut in 0..4usize) {
+        let mut model = Model::default();
+        let deltas = steps.into_iter().map(|step| take(step, &mut model)).collect_vec();
+        let (earlier, later) = deltas.split_at(cut.min(deltas.len()));
+        let blacklist = Blacklist::default().apply(&combined(earlier.iter())).apply(&combined(later.iter()));
+        prop_assert_eq!(contents(&blacklist), model);
     }
 
     #[test]

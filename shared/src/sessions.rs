@@ -7,12 +7,15 @@ use std::{
 
 use compact_str::CompactString;
 use itertools::{EitherOrBoth, Itertools};
-use sha2::{Digest, Sha256};
+use sha2::{Digest as _, Sha256};
 use sidegate_proto::{SessionRecord, SessionState, SessionUpdate};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::digest::Digest;
+
 /// Each of the map's two levels branches this many ways.
 const WAYS: usize = 64;
+pub const SHARDS: usize = WAYS * WAYS;
 const CHUNK_BYTES: usize = 64 << 10;
 
 /// Stands for an id wherever the id itself must not be.
@@ -40,7 +43,8 @@ impl IdHash {
             .map(|number| Self::from_bytes(number.to_be_bytes()))
     }
 
-    fn shard(self) -> usize {
+    /// One of `SHARDS`, in the order of the hashes.
+    pub fn shard(self) -> usize {
         (self.0 >> 52) as usize
     }
 }
@@ -135,13 +139,17 @@ type Shard = Arc<[(IdHash, Session)]>;
 pub struct SessionMap {
     branches: [Arc<[Shard; WAYS]>; WAYS],
     len: usize,
-    digest: u64,
+    digest: Digest,
 }
 
 impl Default for SessionMap {
     fn default() -> Self {
         let empty = Arc::new(std::array::from_fn(|_| Shard::default()));
-        Self { branches: std::array::from_fn(|_| Arc::clone(&empty)), len: 0, digest: 0 }
+        Self {
+            branches: std::array::from_fn(|_| Arc::clone(&empty)),
+            len: 0,
+            digest: Digest::default(),
+        }
     }
 }
 
@@ -154,9 +162,8 @@ impl SessionMap {
         self.len == 0
     }
 
-    /// Does not depend on the order in which the entries came.
     pub fn digest(&self) -> u64 {
-        self.digest
+        self.digest.0
     }
 
     pub fn get(&self, hash: IdHash) -> Option<&Session> {
@@ -191,14 +198,22 @@ impl SessionMap {
                     }
                     let (old, new) = pair.left_and_right();
                     let new = new.and_then(|(hash, session)| Some((hash, session?)));
-                    self.digest = self
-                        .digest
-                        .wrapping_sub(old.map_or(0, fingerprint))
-                        .wrapping_add(new.as_ref().map_or(0, fingerprint));
+                    self.digest.replace(old.map(fingerprint), new.as_ref().map(fingerprint));
                     self.len = self.len + usize::from(new.is_some()) - usize::from(old.is_some());
                     new
                 });
             *slot = merged.collect();
+        }
+    }
+
+    /// Uses the other map's copy of each shard that is the same in both, so that a map which replaces it takes no more room.
+    pub fn share_with(&mut self, other: &Self) {
+        for (own, theirs) in self.branches.iter_mut().zip(&other.branches) {
+            for (shard, theirs) in Arc::make_mut(own).iter_mut().zip(theirs.iter()) {
+                if !Arc::ptr_eq(shard, theirs) && shard == theirs {
+                    *shard = theirs.clone();
+                }
+            }
         }
     }
 

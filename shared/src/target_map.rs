@@ -3,7 +3,7 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use itertools::{Either, EitherOrBoth, Itertools};
+use itertools::{EitherOrBoth, Itertools};
 
 use crate::{table::Table, target::Target};
 
@@ -79,18 +79,8 @@ impl<V> TargetMap<V> {
 
     pub fn iter_from(&self, from: Target) -> impl Iterator<Item = (Target, &V)> {
         let overlay = self.overlay.iter_from(from).map(|(target, value)| (target, value.as_ref()));
-        patch(self.base.iter_from(from), overlay)
-    }
-
-    /// The entries whose targets a later map lacks. It walks only the overlay while the two share a base.
-    pub fn missing_from<'a>(&'a self, later: &'a Self) -> impl Iterator<Item = (Target, &'a V)> {
-        if Arc::ptr_eq(&self.base, &later.base) {
-            let removed = later.overlay.iter().filter(|(_, value)| value.is_none());
-            Either::Left(removed.filter_map(|(target, _)| Some((target, self.get(target)?))))
-        } else {
-            let gone = join(self.iter(), later.iter()).filter(|(.., later)| later.is_none());
-            Either::Right(gone.filter_map(|(target, value, _)| Some((target, value?))))
-        }
+        join(self.base.iter_from(from), overlay)
+            .filter_map(|(target, old, change)| Some((target, change.unwrap_or(old)?)))
     }
 
     /// Every value that occurs, and perhaps some that were lately replaced.
@@ -115,16 +105,17 @@ impl<V: Clone + PartialEq> TargetMap<V> {
             return self.clone();
         }
         if self.overlay.len() + changes.len() > OVERLAY_LIMIT {
-            let changes = changes.iter().map(|(target, value)| (target, value.as_ref()));
-            return Table::from_sorted(patch(self.iter(), changes)).into();
+            let changes = match self.overlay.is_empty() {
+                true => changes,
+                false => &self.overlay.patched(changes, Some),
+            };
+            return self.base.patched(changes, Option::as_ref).into();
         }
-        let overlay =
-            patch(self.overlay.iter(), changes.iter().map(|(target, value)| (target, Some(value))));
         let added = changes.iter().filter(|(_, value)| value.is_some()).count();
         let replaced = changes.iter().filter(|&(target, _)| self.get(target).is_some()).count();
         Self {
             base: self.base.clone(),
-            overlay: Arc::new(Table::from_sorted(overlay)),
+            overlay: Arc::new(self.overlay.patched(changes, Some)),
             len: self.len + added - replaced,
         }
     }
@@ -140,12 +131,4 @@ pub fn join<A, B>(
         EitherOrBoth::Right((target, right)) => (target, None, Some(right)),
         EitherOrBoth::Both((target, left), (_, right)) => (target, Some(left), Some(right)),
     })
-}
-
-fn patch<V>(
-    entries: impl Iterator<Item = (Target, V)>,
-    changes: impl Iterator<Item = (Target, Option<V>)>,
-) -> impl Iterator<Item = (Target, V)> {
-    join(entries, changes)
-        .filter_map(|(target, old, change)| Some((target, change.unwrap_or(old)?)))
 }

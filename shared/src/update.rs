@@ -1,6 +1,6 @@
 //! Cuts snapshots and deltas into chunks for the stream and the disk, and joins them again.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use itertools::Itertools;
 use sidegate_proto::{Entries, Seal, Update, Version};
@@ -60,8 +60,8 @@ pub fn sealed(chunks: Chunks, seal: Seal) -> impl Iterator<Item = Update> {
 pub enum UpdateError {
     #[error(transparent)]
     Malformed(#[from] Malformed),
-    #[error("the update has a layer or no version, which this release cannot read")]
-    Unreadable,
+    #[error("the update has no version")]
+    NoVersion,
     #[error("the delta is based on version {0}, which is not the one in force")]
     WrongBase(Version),
     #[error("version {0} is older than the one in force")]
@@ -81,21 +81,34 @@ pub struct Versioned {
 
 /// Gathers the chunks of one update.
 #[derive(Debug, Default)]
-pub struct Assembly([TableBuilder<Option<Expiry>>; 3]);
+pub struct Assembly {
+    layers: [TableBuilder<Option<Expiry>>; 3],
+    /// The layers of a later release, whose entries were left out.
+    pub unknown_layers: BTreeSet<i32>,
+}
 
 impl Assembly {
-    pub fn push(&mut self, entries: &[Entries]) -> Result<(), UpdateError> {
+    pub fn push(&mut self, entries: &[Entries]) -> Result<(), Malformed> {
         for run in entries {
-            let layer = Layer::try_from(run.layer).map_err(|_| UpdateError::Unreadable)?;
+            let Ok(layer) = Layer::try_from(run.layer) else {
+                self.unknown_layers.insert(run.layer);
+                continue;
+            };
             let expiry = (!run.removed).then(|| Expiry::from_wire(run.expires_ms));
-            self.0[layer as usize].push_packed(&run.targets, &expiry)?;
+            self.layers[layer as usize].push_packed(&run.targets, &expiry)?;
         }
         Ok(())
     }
 
-    /// Applies the whole update to what is `held`, or none of it.
-    pub fn seal(self, seal: &Seal, held: Option<&Versioned>) -> Result<Versioned, UpdateError> {
-        let version = seal.version.clone().ok_or(UpdateError::Unreadable)?;
+    pub fn finish(self) -> Delta {
+        self.layers.map(TableBuilder::finish)
+    }
+}
+
+impl Versioned {
+    /// Applies a whole update to what is `held`, or none of it.
+    pub fn updated(held: Option<&Self>, delta: &Delta, seal: &Seal) -> Result<Self, UpdateError> {
+        let version = seal.version.clone().ok_or(UpdateError::NoVersion)?;
         match held.map(|held| &held.version) {
             Some(held) if held.store != version.store && held.store != seal.accepted_store => {
                 return Err(UpdateError::OtherStore(version));
@@ -110,10 +123,10 @@ impl Assembly {
             (Some(base), Some(held)) if *base == held.version => &held.blacklist,
             (Some(base), _) => return Err(UpdateError::WrongBase(base.clone())),
         };
-        let blacklist = base.apply(&self.0.map(TableBuilder::finish));
+        let blacklist = base.apply(delta);
         if blacklist.digest() != seal.digest {
             return Err(UpdateError::Digest(version));
         }
-        Ok(Versioned { version, blacklist })
+        Ok(Self { version, blacklist })
     }
 }

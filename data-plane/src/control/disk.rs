@@ -54,10 +54,9 @@ fn replay(mut bytes: Bytes, stored: &mut Option<Stored>) -> Result<()> {
         let update = Update::decode(message)?;
         assembly.get_or_insert_default().push(&update.entries)?;
         if let Some(seal) = update.seal {
-            let bans = assembly
-                .take()
-                .unwrap_or_default()
-                .seal(&seal, stored.as_ref().map(|stored| &stored.bans))?;
+            let delta = assembly.take().unwrap_or_default().finish();
+            let bans =
+                Versioned::updated(stored.as_ref().map(|stored| &stored.bans), &delta, &seal)?;
             let policy = seal
                 .policy
                 .or_else(|| Some(stored.as_ref()?.policy.clone()))

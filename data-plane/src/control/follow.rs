@@ -6,28 +6,27 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use sidegate_proto::{
-    Ack, Goodbye, HEARTBEAT, Hello, Nack, Notice, Report, SILENCE, SessionAck, TrafficReport,
-    Update,
+    Ack, Goodbye, HEARTBEAT, Hello, Report, TrafficReport,
     connect::{ClientTls, Secret, control_url, describe, describe_connecting, describe_first_call},
-    notice, report,
+    report,
     sessions_client::SessionsClient,
     stream_client::StreamClient,
 };
-use sidegate_shared::{pardon::Pardoned, time::now_ms, update::Assembly};
+
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tonic::{Code, Streaming, transport::Channel};
+use tonic::{Code, transport::Channel};
 
 use super::{
-    disk,
     install::Installer,
-    saver::{MAX_APPENDED, Saver},
+    receive::{Progress, Receiver, send},
+    saver::Savers,
 };
-use crate::{sessions, sidecar::Sidecar};
+use crate::sidecar::Sidecar;
 
 /// A frozen control plane still accepts connections, so opening a stream needs a limit of its own.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -65,30 +64,12 @@ pub struct Follower {
     pub contact: Contact,
     pub sidecar: Arc<Sidecar>,
     pub installer: Arc<Installer>,
-    pub saver: Arc<Saver>,
+    pub savers: Arc<Savers>,
     pub traffic: tokio::sync::Mutex<mpsc::Receiver<TrafficReport>>,
     /// Cancelled by the follower once the first update is in force.
     pub synced: CancellationToken,
     /// Makes the follower say goodbye and end.
     pub leave: CancellationToken,
-}
-
-#[derive(Default)]
-struct Progress {
-    heard: bool,
-    sidecars: u32,
-}
-
-/// An update that is arriving, and its messages for the disk, if they are few enough to append.
-struct PendingUpdate {
-    assembly: Result<Assembly>,
-    frames: Option<Vec<u8>>,
-}
-
-impl Default for PendingUpdate {
-    fn default() -> Self {
-        Self { assembly: Ok(Assembly::default()), frames: Some(Vec::new()) }
-    }
 }
 
 impl Follower {
@@ -184,8 +165,9 @@ impl Follower {
             .await
             .map_err(|_| anyhow!("it does not answer"))??
             .into_inner();
+        let receiver = Receiver::new(&self.sidecar, &self.installer, &self.synced, &reports);
         tokio::select! {
-            ended = self.receive(url, &mut notices, &reports, progress) => return ended,
+            ended = receiver.run(url, &mut notices, progress) => return ended,
             () = self.acknowledge(&reports) => {}
             () = self.report_usage(&reports) => {}
             () = self.report_sessions(&reports) => {}
@@ -197,131 +179,23 @@ impl Follower {
         Ok(())
     }
 
-    async fn receive(
-        &self,
-        url: &str,
-        notices: &mut Streaming<Notice>,
-        reports: &mpsc::Sender<Report>,
-        progress: &mut Progress,
-    ) -> Result<()> {
-        let sidecar = &self.sidecar;
-        let mut pending = PendingUpdate::default();
-        let mut current = false;
-        let mut sessions = sessions::client::PendingUpdate::default();
-        let mut sessions_current = false;
-        loop {
-            let notice =
-                timeout(SILENCE, notices.message()).await.map_err(|_| anyhow!("it went silent"))?;
-            let Some(notice) = notice.map_err(|status| anyhow!(describe(&status)))? else {
-                bail!("it closed the stream")
-            };
-            if !std::mem::replace(&mut progress.heard, true) {
-                sidecar.problems.forget("control plane");
-                sidecar.metrics.connected.store(true, Relaxed);
-                sidecar.limiter.split_among(None);
-                tracing::info!("following {url}");
-            }
-            match notice.kind {
-                Some(notice::Kind::Update(update)) => match self.take(&mut pending, update).await {
-                    Ok(whole) => current |= whole,
-                    Err(error) => {
-                        current = false;
-                        sidecar
-                            .problems
-                            .set("update", Some(format!("an update was refused: {error:#}")));
-                        send(reports, report::Kind::Nack(Nack { reason: format!("{error:#}") }))
-                            .await;
-                    }
-                },
-                Some(notice::Kind::Heartbeat(heartbeat)) => {
-                    progress.sidecars = heartbeat.sidecars;
-                    if let Some(time_ms) = heartbeat.time_ms {
-                        self.set_clock(time_ms);
-                    }
-                }
-                Some(notice::Kind::Debts(debts)) => sidecar.limiter.settle(&debts),
-                Some(notice::Kind::Sessions(update)) => {
-                    // On an error the stream starts again, and brings a whole snapshot.
-                    if let Some(sequence) = sidecar.sessions.take(&mut sessions, update)? {
-                        sessions_current = true;
-                        send(reports, report::Kind::SessionAck(SessionAck { sequence })).await;
-                    }
-                }
-                None => {}
-            }
-            if sessions_current {
-                sidecar.sessions.confirm();
-            }
-            if current {
-                sidecar.metrics.confirmed_ms.store(now_ms(), Relaxed);
-            }
-        }
-    }
-
-    fn set_clock(&self, time_ms: u64) {
-        self.sidecar.clock.set(time_ms);
-        let problem = self.sidecar.clock.deviation().map(|deviation| {
-            format!("its clock is {deviation} the control plane's: set the wrong one right")
-        });
-        self.sidecar.problems.set("clock", problem);
-    }
-
-    /// Takes one chunk. With the last one it applies the update, swaps, and starts saving.
-    async fn take(&self, pending: &mut PendingUpdate, update: Update) -> Result<bool> {
-        if let Ok(assembly) = &mut pending.assembly
-            && let Err(error) = assembly.push(&update.entries)
-        {
-            pending.assembly = Err(error.into());
-        }
-        if let Some(frames) = &mut pending.frames {
-            disk::frame(&update, frames);
-        }
-        pending.frames.take_if(|frames| frames.len() > MAX_APPENDED);
-        let Some(seal) = update.seal else { return Ok(false) };
-
-        let (PendingUpdate { assembly, frames }, held) =
-            (std::mem::take(pending), self.installer.in_force().await);
-        let assembly = assembly?;
-        let policy = seal.policy.clone();
-        let frames = frames.filter(|_| seal.base.is_some());
-        let sidecar = self.sidecar.clone();
-        let bans = tokio::task::spawn_blocking(move || {
-            let held = held.map(|held| held.bans);
-            assembly.seal(&seal, held.as_ref()).inspect(|bans| {
-                let has_limits = sidecar
-                    .snapshot
-                    .load()
-                    .as_ref()
-                    .is_some_and(|snapshot| !snapshot.policy.service.limits.is_empty());
-                if let Some(held) = held.filter(|_| has_limits) {
-                    let now = sidecar.clock.now_ms();
-                    sidecar.limiter.pardon(&Pardoned::between(
-                        &held.blacklist,
-                        &bans.blacklist,
-                        now,
-                    ));
-                }
-            })
-        })
-        .await;
-        self.installer.install(bans.context("applying it failed")??, policy, frames).await?;
-        self.sidecar.problems.set("update", None);
-        self.sidecar.problems.set("stored snapshot", None);
-        self.synced.cancel();
-        Ok(true)
-    }
-
     async fn acknowledge(&self, reports: &mpsc::Sender<Report>) {
-        let mut saved = self.saver.saved.subscribe();
+        let mut snapshot = self.savers.snapshot.saved.subscribe();
+        let mut ahead = self.savers.ahead.saved.subscribe();
         loop {
-            let applied = saved.borrow_and_update().clone();
+            let applied = snapshot.borrow_and_update().clone();
+            let applied_ahead = ahead.borrow_and_update().clone();
             let ack = Ack {
                 problems: self.sidecar.problems(),
                 upstreams: self.sidecar.upstream_states(),
+                ahead: applied_ahead.version.filter(|_| !applied_ahead.unsaved),
                 ..applied
             };
             send(reports, report::Kind::Ack(ack)).await;
-            let _ = timeout(HEARTBEAT, saved.changed()).await;
+            tokio::select! {
+                _ = timeout(HEARTBEAT, snapshot.changed()) => {}
+                _ = ahead.changed() => {}
+            }
         }
     }
 
@@ -343,9 +217,4 @@ impl Follower {
             send(reports, report::Kind::Usage(self.sidecar.limiter.unreported.next().await)).await;
         }
     }
-}
-
-/// A stream that has closed shows on its receiving side.
-async fn send(reports: &mpsc::Sender<Report>, kind: report::Kind) {
-    let _ = reports.send(Report { kind: Some(kind) }).await;
 }

@@ -9,13 +9,13 @@ use std::{
 use anyhow::{Context, Result};
 
 use sidegate_proto as pb;
-use sidegate_shared::{policy::Service, update::Versioned};
+use sidegate_shared::{blacklist::Delta, policy::Service, update::Versioned};
 use tokio::{
     sync::{Mutex, Notify},
     time::timeout,
 };
 
-use super::{disk::Stored, saver::Saver};
+use super::{ahead::Ahead, disk::Stored, saver::Savers};
 use crate::{
     decide::{Rules, limits::Limit},
     sessions::{Gate, handover::Holdings},
@@ -29,7 +29,7 @@ const REFRESH_EVERY: Duration = Duration::from_secs(2);
 /// The only writer of the snapshot.
 pub struct Installer {
     sidecar: Arc<Sidecar>,
-    saver: Arc<Saver>,
+    savers: Arc<Savers>,
     state: Mutex<State>,
     holdings: OnceLock<Arc<Holdings>>,
     names_changed: Arc<Notify>,
@@ -38,6 +38,7 @@ pub struct Installer {
 struct State {
     directory: Directory,
     in_force: Option<Stored>,
+    ahead: Ahead,
     /// The last policy that was offered, and why it cannot be used. It is tried again, since a file may yet appear.
     refused: Option<(Stored, String)>,
 }
@@ -51,12 +52,12 @@ impl State {
 
 impl Installer {
     /// `own` is where the sidecar takes traffic.
-    pub fn new(sidecar: Arc<Sidecar>, saver: Arc<Saver>, own: Vec<SocketAddr>) -> Self {
+    pub fn new(sidecar: Arc<Sidecar>, savers: Arc<Savers>, own: Vec<SocketAddr>) -> Self {
         let names_changed = Arc::<Notify>::default();
         let directory =
             Directory::new(own, Names::new(names_changed.clone(), sidecar.problems.clone()));
-        let state = State { directory, in_force: None, refused: None };
-        Self { sidecar, saver, state: Mutex::new(state), holdings: OnceLock::new(), names_changed }
+        let state = State { directory, in_force: None, ahead: Ahead::default(), refused: None };
+        Self { sidecar, savers, state: Mutex::new(state), holdings: OnceLock::new(), names_changed }
     }
 
     pub async fn in_force(&self) -> Option<Stored> {
@@ -64,8 +65,24 @@ impl Installer {
     }
 
     /// Puts in force what was read from disk.
-    pub async fn restore(&self, stored: Stored) -> Result<()> {
-        self.swap(&mut *self.state.lock().await, stored.bans, Some(stored.policy)).await.map(drop)
+    pub async fn restore(&self, stored: Stored, ahead: Option<Versioned>) -> Result<()> {
+        let state = &mut *self.state.lock().await;
+        state.ahead = ahead.map_or_default(Ahead::restored);
+        self.swap(state, stored.bans, Some(stored.policy)).await.map(drop)
+    }
+
+    /// Puts in force bans that have overtaken a large update, and starts saving them.
+    pub async fn install_ahead(&self, version: pb::Version, delta: Delta) {
+        let state = &mut *self.state.lock().await;
+        let Some(snapshot) = self.sidecar.snapshot.load_full() else { return };
+        if !snapshot.bans.version.includes(&version) {
+            let blacklist = snapshot.bans.blacklist.apply(&delta);
+            self.enforce(Versioned { blacklist, ..snapshot.bans.clone() }, snapshot.policy.clone());
+        }
+        let saved = self.savers.snapshot.saved.borrow().clone();
+        let saved = saved.version.filter(|_| !saved.unsaved);
+        let bans = state.ahead.push(version, delta, saved.as_ref());
+        self.savers.ahead.save(Stored { bans, policy: pb::Policy::default() }, String::new(), None);
     }
 
     /// Puts an update in force, and starts saving it. `frames` are its messages, if they can be appended to the file.
@@ -81,7 +98,7 @@ impl Installer {
         let policy_error = state.policy_error();
         // A policy that was refused must not reach the disk.
         let frames = frames.filter(|_| !has_policy || policy_error.is_empty());
-        self.saver.save(stored, policy_error, frames);
+        self.savers.snapshot.save(stored, policy_error, frames);
         Ok(())
     }
 
@@ -121,9 +138,13 @@ impl Installer {
     }
 
     fn publish(&self, state: &mut State, stored: Stored, policy: Arc<Policy>) -> Stored {
-        self.sidecar.snapshot.store(Some(Arc::new(Snapshot { bans: stored.bans.clone(), policy })));
-        self.sidecar.review.send_replace(());
+        self.enforce(state.ahead.beside(&stored.bans), policy);
         state.in_force.insert(stored).clone()
+    }
+
+    fn enforce(&self, bans: Versioned, policy: Arc<Policy>) {
+        self.sidecar.snapshot.store(Some(Arc::new(Snapshot { bans, policy })));
+        self.sidecar.review.send_replace(());
     }
 
     async fn compile(&self, directory: &mut Directory, stored: &Stored) -> Result<Arc<Policy>> {
@@ -171,7 +192,7 @@ impl Installer {
         if let Ok(policy) = self.assemble(&mut state.directory, &stored, service) {
             tracing::info!("the service's policy can be used now");
             state.refused = None;
-            self.saver.save(self.publish(state, stored, policy), String::new(), None);
+            self.savers.snapshot.save(self.publish(state, stored, policy), String::new(), None);
             self.sidecar.problems.set("stored snapshot", None);
         }
     }

@@ -1,6 +1,10 @@
 //! Writes what is in force to disk, and only then lets it be acknowledged. A slow disk delays the ack, never the ban.
 
-use std::{fs::File, path::PathBuf, sync::Arc};
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use sidegate_proto::Ack;
@@ -11,6 +15,34 @@ use super::disk::{self, Stored};
 
 /// Past this many bytes of deltas, the file is written anew.
 pub const MAX_APPENDED: usize = 512 << 10;
+
+/// The sidecar's two files. Each has a saver of its own, so that a large snapshot holds up no ban.
+pub struct Savers {
+    pub snapshot: Arc<Saver>,
+    pub ahead: Arc<Saver>,
+}
+
+impl Savers {
+    pub fn new(folder: &Path) -> Self {
+        let saver = |name| Arc::new(Saver::new(folder.join(name)));
+        Self { snapshot: saver("snapshot"), ahead: saver("ahead") }
+    }
+
+    /// Waits for writes that are under way.
+    pub fn set_lock(&self, lock: Option<File>) {
+        let lock = lock.map(Arc::new);
+        for saver in [&self.snapshot, &self.ahead] {
+            *saver.folder.lock() = Folder { lock: lock.clone(), file: None };
+            saver.wake.notify_one();
+        }
+    }
+
+    pub fn start(&self, problems: &Arc<Problems>) {
+        for saver in [&self.snapshot, &self.ahead] {
+            tokio::spawn(saver.clone().run(problems.clone()));
+        }
+    }
+}
 
 pub struct Saver {
     pub path: PathBuf,
@@ -31,13 +63,13 @@ struct Pending {
 #[derive(Default)]
 struct Folder {
     /// `None` while the folder belongs to the process that this one takes over from, or hands over to.
-    lock: Option<File>,
+    lock: Option<Arc<File>>,
     /// The file and the bytes appended to it, when it is known to be whole and up to date.
     file: Option<(File, usize)>,
 }
 
 impl Saver {
-    pub fn new(path: PathBuf) -> Self {
+    fn new(path: PathBuf) -> Self {
         Self {
             path,
             pending: Mutex::default(),
@@ -45,12 +77,6 @@ impl Saver {
             folder: Mutex::default(),
             saved: watch::Sender::default(),
         }
-    }
-
-    /// Waits for a write that is under way.
-    pub fn set_lock(&self, lock: Option<File>) {
-        *self.folder.lock() = Folder { lock, file: None };
-        self.wake.notify_one();
     }
 
     pub fn save(&self, stored: Stored, policy_error: String, frames: Option<Vec<u8>>) {
@@ -70,7 +96,7 @@ impl Saver {
         self.wake.notify_one();
     }
 
-    pub async fn run(self: Arc<Self>, problems: Arc<Problems>) {
+    async fn run(self: Arc<Self>, problems: Arc<Problems>) {
         // What could not be written, to try again when the disk has room or the folder is ours.
         let mut owed = None;
         loop {
@@ -111,7 +137,7 @@ impl Saver {
             "cannot write {}, so a restart without the control plane would miss recent bans",
             self.path.display()
         );
-        folder.file = problems.track("disk", &summary, written);
+        folder.file = problems.track(&self.path.display().to_string(), &summary, written);
         folder.file.is_some()
     }
 }

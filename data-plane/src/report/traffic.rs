@@ -1,14 +1,16 @@
 //! A worker's count of visits by client and by path, from one report to the next.
 //!
-//! The tables are small, so that they stay in the cache. Once one is full, newcomers are left out and
+//! The tables are small, so that they stay in the cache. Once one is full, newcomers are not counted and
 //! the report says so. A busy client is among the first to come, so it is the quiet ones that are missed.
 
 use std::net::IpAddr;
 
 use foldhash::HashMap;
 use sidegate_proto::{TrafficCount, TrafficReport};
+use sidegate_shared::target::Target;
 
 const MAX_CLIENTS: usize = 1792;
+const MAX_OTHERS_BYTES: usize = 512 << 10;
 const MAX_PATHS: usize = 448;
 const MAX_PATH_BYTES: usize = 200;
 
@@ -16,6 +18,8 @@ const MAX_PATH_BYTES: usize = 200;
 pub struct Tally {
     clients: HashMap<IpAddr, (u32, u32)>,
     paths: HashMap<Box<[u8]>, (u32, u32)>,
+    /// The clients that were not counted, since any of them may just have joined a watched set.
+    others: Vec<u8>,
     totals: TrafficReport,
 }
 
@@ -30,7 +34,12 @@ impl Tally {
         match self.clients.get_mut(&client) {
             Some(count) => add(count),
             None if has_room => self.clients.extend([(client, first)]),
-            None => self.totals.clients_missing = true,
+            None => {
+                self.totals.clients_missing = true;
+                if self.others.len() < MAX_OTHERS_BYTES {
+                    Target::from(client).pack(&mut self.others);
+                }
+            }
         }
         let Some(path) = path else { return };
         // What follows a semicolon may be a session id.
@@ -60,6 +69,7 @@ impl Tally {
                 .map(|(client, tally)| count(octets(client), tally))
                 .collect(),
             paths: self.paths.drain().map(|(path, tally)| count(path.into(), tally)).collect(),
+            other_clients: std::mem::take(&mut self.others),
             ..std::mem::take(&mut self.totals)
         })
     }

@@ -142,6 +142,7 @@ impl SessionClient {
             removals
                 .extend(pending.changes.iter().filter(|(_, session)| session.is_none()).cloned());
             map.apply(std::mem::take(&mut pending.changes));
+            map.share_with(&self.map.load());
         }
         let Some(seal) = update.seal else { return Ok(None) };
         let mut map =

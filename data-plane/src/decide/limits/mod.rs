@@ -228,6 +228,7 @@ impl Limiter {
     pub fn pardon(&self, clients: &Pardoned) {
         if !clients.is_empty() {
             self.buckets.clear(|key| clients.has_bucket(key));
+            self.unreported.pardon(clients);
         }
     }
 

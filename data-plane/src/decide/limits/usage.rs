@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use sidegate_proto::{Offence, Spent, Usage};
-use sidegate_shared::target::Target;
+use sidegate_shared::{pardon::Pardoned, target::Target};
 use tokio::sync::Notify;
 
 /// What other sidecars admit goes unseen for about this long.
@@ -44,6 +44,12 @@ impl Unreported {
             add(table.entry(key).or_default());
         }
         room
+    }
+
+    /// What a client did before its ban was lifted must not count towards the next.
+    pub fn pardon(&self, clients: &Pardoned) {
+        self.spent.lock().retain(|&key, _| !clients.has_bucket(key));
+        self.offences.lock().retain(|&(_, client), _| !clients.has_client(client));
     }
 
     pub fn spent_on(&self, key: u64) -> u64 {

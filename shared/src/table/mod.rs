@@ -1,6 +1,8 @@
 //! An immutable, sorted and compact map from targets to values. A single IPv4
 //! address takes four bytes, and neighbours that share a value store it once.
 
+mod patch;
+
 use std::net::IpAddr;
 
 use itertools::{Either, Itertools};
@@ -9,13 +11,13 @@ use crate::target::{Malformed, Target};
 
 const ADDRESSES_A_BUCKET: usize = if cfg!(test) { 2 } else { 8 };
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Table<V> {
     v4: Family<u32, V>,
     v6: Family<u128, V>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Family<A, V> {
     addresses: Vec<A>,
     address_index: Index,
@@ -25,7 +27,7 @@ struct Family<A, V> {
     range_values: Runs<V>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Range<A> {
     first: A,
     last: A,
@@ -43,7 +45,7 @@ impl<A: Copy> Range<A> {
 }
 
 /// In a large table, where each value of the leading bits starts. It spares a search most of its cache misses.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Index(Vec<u32>);
 
 impl Index {
@@ -76,7 +78,7 @@ impl Index {
 }
 
 /// Values by position, run-length encoded.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Runs<V> {
     starts: Vec<u32>,
     values: Vec<V>,
