@@ -11,17 +11,7 @@ use sidegate_proto::connect::Secret;
 use subtle::ConstantTimeEq;
 use tonic::{Status, metadata::MetadataMap};
 
-use crate::config::Config;
-
-#[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Role {
-    Admin,
-    BanOnly,
-    ReadOnly,
-    Proxy,
-    Cache,
-}
+use crate::config::{Config, Role};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Need {

@@ -1,60 +1,55 @@
 //! The control plane: it stores bans, watches Redis, streams versions to the sidecars, and serves the admin API.
 
-mod admin;
+mod api;
 mod auth;
 mod config;
 mod console;
 mod engine;
-mod feeds;
 mod fleet;
-mod forward;
-mod json;
+mod history;
 mod ledger;
+mod listener;
 mod metrics;
 mod redis;
-mod server;
+mod reload;
+mod role;
 mod sessions;
-mod sets;
+mod sources;
 mod stats;
 mod store;
 
-use std::{collections::BTreeMap, net::TcpListener, path::PathBuf, sync::Arc};
+use std::{net::TcpListener, path::PathBuf, sync::Arc};
 
 use anyhow::Result;
-use arc_swap::ArcSwapOption;
-use parking_lot::Mutex;
-use sidegate_proto::{ControlPlane, connect::ClientTls};
+use sidegate_proto::connect::ClientTls;
 use sidegate_shared::{
     certificates::{Certificates, TlsFiles},
-    pardon::Pardoned,
     problems::Problems,
     state_folder,
 };
 use tokio::{
     signal::unix::{SignalKind, signal},
-    sync::{Notify, Semaphore, watch},
     task::{JoinSet, block_in_place},
 };
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    api::{
+        AdminService, CacheService, Forwarder, Health, Probes, Services, SessionsService,
+        StatusReporter, StreamService,
+    },
     auth::Tokens,
-    engine::Engine,
-    feeds::Feeds,
-    fleet::{auto_bans::Offences, debts::Buckets, roster::Roster},
+    engine::{Engine, upkeep},
+    fleet::stream::Streams,
     metrics::Metrics,
-    redis::link::Link,
-    sessions::{Keepers, tombstones::Tombstone},
-    sets::Watchers,
-    stats::{cache::Scenes, traffic::Traffic},
+    role::Succession,
+    stats::Stats,
     store::embedded::Embedded,
 };
 pub use crate::{
-    auth::{Role, Token},
-    config::{Config, ConfigSource},
+    auth::Token,
+    config::{Config, ConfigSource, Role},
 };
-
-const SNAPSHOTS_AT_ONCE: usize = 16;
 
 pub struct Options {
     pub config: ConfigSource,
@@ -71,101 +66,92 @@ pub struct Options {
     pub peer_tls: ClientTls,
 }
 
-/// The parts of a running control plane.
-struct Plane {
-    engine: Engine,
-    tokens: Tokens,
-    certificates: Option<Arc<Certificates>>,
-    peer_tls: ClientTls,
-    url: String,
-    /// This control plane's name in Redis.
-    holder: String,
-    link: ArcSwapOption<Link>,
-    watchers: ArcSwapOption<Watchers>,
-    keepers: watch::Sender<Option<Arc<Keepers>>>,
-    /// By service, while there are no keepers.
-    tombstones: Mutex<BTreeMap<String, Vec<Tombstone>>>,
-    feeds: ArcSwapOption<Feeds>,
-    scenes: Scenes,
-    traffic: Traffic,
-    standbys: Mutex<Vec<ControlPlane>>,
-    roster: Roster,
-    debts: Arc<Buckets>,
-    offences: Arc<Offences>,
-    snapshot_turns: Semaphore,
-    /// Starts the next round of duties early.
-    chores: Notify,
-    problems: Arc<Problems>,
-    metrics: Metrics,
-}
-
 /// Opens everything that can fail, and returns the future that serves until `stop`. Needs a multi-threaded runtime.
 pub async fn start(
     options: Options,
     stop: CancellationToken,
 ) -> Result<impl Future<Output = ()> + Send + 'static> {
     let config = options.config.load()?;
-    let tokens =
-        Tokens::load(options.tokens, &config, !options.listener.local_addr()?.ip().is_loopback())?;
+    let is_exposed = !options.listener.local_addr()?.ip().is_loopback();
+    let tokens = Arc::new(Tokens::load(options.tokens, &config, is_exposed)?);
     let certificates = options.tls.map(Certificates::load).transpose()?.map(Arc::new);
     let lock = state_folder::lock(&options.state_dir)?;
     let (local, ledger) = block_in_place(|| Embedded::open(&options.state_dir))?;
+    let node = local.node;
+
     let problems = Arc::<Problems>::default();
-    let debts = Arc::<Buckets>::default();
-    let offences = Arc::<Offences>::default();
-    let counts = (debts.clone(), offences.clone());
-    let on_pardon = Box::new(move |clients: &Pardoned| {
-        counts.0.pardon(clients);
-        counts.1.pardon(clients);
+    let metrics = Arc::<Metrics>::default();
+    let stats = Arc::new(Stats::new(metrics.clone()));
+    let engine = Arc::new(block_in_place(|| Engine::new(config, local, ledger, &problems)));
+    let succession =
+        Succession::new(engine.clone(), stats.clone(), problems.clone(), metrics.clone());
+    let roles = succession.roles();
+
+    let status = Arc::new(StatusReporter {
+        roles: roles.clone(),
+        problems: problems.clone(),
+        url: options.url.clone(),
     });
-    let plane = Arc::new(Plane {
-        holder: redis::lease::holder(local.node, &options.url),
-        engine: block_in_place(|| Engine::new(config, local, ledger, problems.clone(), on_pardon)),
-        tokens,
-        certificates: certificates.clone(),
+    let streams = Arc::new(Streams::new(engine.clone(), stats.clone(), metrics.clone()));
+    let services = Services {
+        admin: AdminService {
+            tokens: tokens.clone(),
+            roles: roles.clone(),
+            engine: engine.clone(),
+            stats: stats.clone(),
+            status: status.clone(),
+            metrics: metrics.clone(),
+            draining: Arc::default(),
+        },
+        stream: StreamService { tokens: tokens.clone(), roles: roles.clone(), streams },
+        sessions: SessionsService {
+            tokens: tokens.clone(),
+            roles: roles.clone(),
+            metrics: metrics.clone(),
+        },
+        cache: CacheService { tokens: tokens.clone(), roles: roles.clone(), stats },
+    };
+    let forwarder = Forwarder {
+        tokens: tokens.clone(),
+        roles: roles.clone(),
         peer_tls: options.peer_tls,
-        url: options.url,
-        link: ArcSwapOption::empty(),
-        watchers: ArcSwapOption::empty(),
-        keepers: watch::Sender::default(),
-        tombstones: Mutex::default(),
-        feeds: ArcSwapOption::empty(),
-        scenes: Scenes::default(),
-        traffic: Traffic::default(),
-        standbys: Mutex::default(),
-        roster: Roster::default(),
-        debts,
-        offences,
-        snapshot_turns: Semaphore::new(SNAPSHOTS_AT_ONCE),
-        chores: Notify::new(),
-        problems,
-        metrics: Metrics::default(),
-    });
+        needs_tls: certificates.is_some(),
+    };
+    let health = Health::new().await;
+    let probes =
+        Probes { status, metrics: metrics.clone(), certificates: certificates.clone() }.routes();
+    let routes =
+        api::routes(services, forwarder, &health)?.merge(probes.clone()).merge(console::routes());
 
     let mut tasks = JoinSet::new();
-    let api = server::api(&plane, &mut tasks).await?;
-    tasks.spawn(server::serve(
-        plane.clone(),
-        tokio::net::TcpListener::from_std(options.listener)?,
-        api,
-        certificates,
-    ));
-    if let Some(listener) = options.ops_listener {
-        tasks.spawn(server::serve(
-            plane.clone(),
-            tokio::net::TcpListener::from_std(listener)?,
-            server::probes(plane.clone()),
+    let socket = tokio::net::TcpListener::from_std(options.listener)?;
+    tasks.spawn(listener::serve(metrics.clone(), socket, routes, certificates.clone()));
+    if let Some(socket) = options.ops_listener {
+        tasks.spawn(listener::serve(
+            metrics,
+            tokio::net::TcpListener::from_std(socket)?,
+            probes,
             None,
         ));
     }
-    tasks.spawn(config::reload::keep_loaded(
-        plane.clone(),
+    tasks.spawn(health.keep_reported(roles, engine.views()));
+    tasks.spawn(engine.clone().write());
+    tasks.spawn(upkeep::watch_clock(engine.clone(), problems.guard("clock")));
+    tasks.spawn(upkeep::keep_small(engine.clone(), problems.guard("redis rewrite")));
+    tasks.spawn(reload::keep_secrets_loaded(
+        engine.clone(),
+        tokens,
+        certificates,
+        problems.clone(),
+    ));
+    tasks.spawn(reload::keep_config_loaded(
+        engine,
         options.config,
+        problems,
         signal(SignalKind::hangup())?,
     ));
-    tasks.spawn(fleet::auto_bans::impose(plane.clone()));
     Ok(async move {
-        engine::duties::run(plane, stop).await;
+        succession.run(node, &options.url, stop).await;
         tasks.shutdown().await;
         drop(lock);
     })

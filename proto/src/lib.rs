@@ -16,6 +16,11 @@ pub const HEARTBEAT: Duration = Duration::from_secs(1);
 pub const SILENCE: Duration = Duration::from_secs(4);
 
 impl Version {
+    /// Whether only their sequences can differ.
+    pub fn has_epoch_of(&self, other: &Self) -> bool {
+        self.store == other.store && self.epoch == other.epoch
+    }
+
     /// Whether this version holds everything that `other` does.
     pub fn includes(&self, other: &Self) -> bool {
         self.store == other.store && (self.epoch, self.sequence) >= (other.epoch, other.sequence)

@@ -19,11 +19,11 @@ impl Config {
         special.or(self.trusted_proxy_in(target).map(|_| "it covers a trusted proxy"))
     }
 
+    pub(crate) fn trusted_proxies(&self) -> impl Iterator<Item = Target> {
+        self.services.values().flat_map(|service| &service.trusted_proxies).copied()
+    }
+
     pub(crate) fn trusted_proxy_in(&self, target: Target) -> Option<Target> {
-        self.services
-            .values()
-            .flat_map(|service| &service.trusted_proxies)
-            .copied()
-            .find(|proxy| proxy.overlaps(target))
+        self.trusted_proxies().find(|proxy| proxy.overlaps(target))
     }
 }

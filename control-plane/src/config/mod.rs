@@ -1,7 +1,7 @@
 //! The config file: its shape, and errors that give the line, the column and the cause.
 
 mod hazards;
-pub mod reload;
+
 mod tables;
 mod validate;
 
@@ -17,6 +17,7 @@ use sidegate_shared::policy::Service;
 use toml::de::{DeTable, DeValue};
 use xxhash_rust::xxh3::xxh3_64;
 
+pub use self::tables::Role;
 pub(crate) use self::tables::*;
 use self::validate::{REDIS_URL_RULE, is_redis_url};
 
@@ -51,17 +52,17 @@ impl ConfigSource {
         self.parse(&self.read()?)
     }
 
-    fn inode(&self) -> Option<u64> {
+    pub(crate) fn inode(&self) -> Option<u64> {
         Some(self.file.as_ref()?.metadata().ok()?.ino())
     }
 
-    fn read(&self) -> Result<String> {
+    pub(crate) fn read(&self) -> Result<String> {
         let Some(file) = &self.file else { return Ok(String::new()) };
         std::fs::read_to_string(file)
             .with_context(|| format!("cannot read the config {}", file.display()))
     }
 
-    fn parse(&self, text: &str) -> Result<Config> {
+    pub(crate) fn parse(&self, text: &str) -> Result<Config> {
         let text = text.trim_start_matches('\u{feff}');
         let name = self.file.as_deref().unwrap_or(Path::new("config")).display();
         let fault = |offset: Option<usize>, cause: &str| {
@@ -114,6 +115,10 @@ impl ConfigSource {
 impl Config {
     pub fn has_redis(&self) -> bool {
         self.redis.is_some()
+    }
+
+    pub(crate) fn has_limits(&self) -> bool {
+        self.services.values().any(|service| !service.limits.is_empty())
     }
 
     pub(crate) fn set(&self, key: &str) -> Option<&SetConfig> {

@@ -10,8 +10,6 @@ use serde::Deserialize;
 use sidegate_lists::Format;
 use sidegate_shared::policy::Period;
 
-use crate::auth::Role;
-
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct RedisConfig {
@@ -69,6 +67,17 @@ pub(crate) struct SetConfig {
     pub tag_key: Option<String>,
     #[serde(default)]
     pub dry_run: bool,
+}
+
+/// What a token may do.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    Admin,
+    BanOnly,
+    ReadOnly,
+    Proxy,
+    Cache,
 }
 
 #[derive(Deserialize)]

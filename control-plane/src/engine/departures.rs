@@ -3,15 +3,18 @@
 //! They are lifted, unless others came in its place. Then they stay until each of those has an entry,
 //! so that neither a new name nor a mistyped one lifts a ban.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{Turn, view::View};
+use super::{Engine, View};
 use crate::{
     config::Config,
-    ledger::{List, Notes, Source, Stamp, Topic},
+    ledger::{Ledger, List, Notes, Source, Stamp, Topic},
 };
 
 /// What the config says of a set or a feed. It is stored, since the next config may not say it.
@@ -45,9 +48,29 @@ fn store(notes: &mut Notes, source: &Source, terms: &Terms, stamp: Stamp) {
     notes.set(Topic::Terms, &source.to_string(), stamp, serde_json::to_string(terms).ok());
 }
 
-/// Stores the terms of the config in `view`, and drops the copies that nothing keeps in force.
-pub(super) async fn settle(mut turn: Turn<'_>, view: &View) {
-    let (mut wanted, stored) = (configured(&view.config), stored(&view.notes));
+/// Stores the terms of a config, and drops the copies that nothing keeps in force.
+///
+/// The sources of that config must be the ones that run, or an old one could bring its entries back.
+pub async fn settle(engine: &Arc<Engine>, config: &Arc<Config>) {
+    let needed = settlement(&engine.view(), 0);
+    if needed.is_empty() {
+        return;
+    }
+    let mut turn =
+        if needed.lists.is_empty() { engine.turn().await } else { engine.long_turn().await };
+    turn.change = settlement(&turn.view, turn.stamp);
+    if Arc::ptr_eq(&turn.view.config, config) && (turn.is_long() || turn.change.lists.is_empty()) {
+        for source in turn.change.lists.keys() {
+            tracing::warn!("{source} has left the config, so its bans are lifted");
+        }
+        turn.observe().await;
+    }
+}
+
+fn settlement(view: &View, stamp: Stamp) -> Ledger {
+    let mut change = Ledger::default();
+    let mut wanted = configured(&view.config);
+    let stored = stored(&view.notes);
     let is_empty = |source: &Source| {
         let mut targets = view.lists.get(source).into_iter().flat_map(|list| list.live_targets(0));
         targets.all(|target| view.holds_back(source, target).is_some())
@@ -66,18 +89,15 @@ pub(super) async fn settle(mut turn: Turn<'_>, view: &View) {
     }
     for (source, terms) in wanted.iter().filter(|(source, terms)| stored.get(source) != Some(terms))
     {
-        store(&mut turn.change.notes, source, terms, turn.stamp);
+        store(&mut change.notes, source, terms, stamp);
     }
     let sets = view.notes.all(Topic::Set).map(|(key, _)| Source::Set(key.to_owned()));
     let feeds = view.notes.all(Topic::Feed).map(|(name, _)| Source::Feed(name.to_owned()));
     let known: BTreeSet<_> = stored.into_keys().chain(sets).chain(feeds).collect();
     for source in known.iter().filter(|source| !wanted.contains_key(source)) {
-        tracing::warn!("{source} has left the config, so its bans are lifted");
-        drop_copy(&mut turn, source);
+        drop_copy(&mut change, source, stamp);
     }
-    if !turn.change.is_empty() {
-        turn.observe().await;
-    }
+    change
 }
 
 /// When two stores merge, the sources of the one in Redis count as having come in the place of our own.
@@ -91,14 +111,14 @@ pub(super) fn meet(ours: &Notes, theirs: &Notes, change: &mut Notes, stamp: Stam
     }
 }
 
-/// Leaves no trace, or a source that is configured again one day would bring back its old entries.
-pub fn drop_copy(turn: &mut Turn<'_>, source: &Source) {
-    let (notes, stamp) = (&mut turn.change.notes, turn.stamp);
+/// Takes a long turn. It leaves no trace, or a source that is configured again one day would bring back its old entries.
+pub fn drop_copy(change: &mut Ledger, source: &Source, stamp: Stamp) {
+    let notes = &mut change.notes;
     match source {
         Source::Set(key) => notes.set(Topic::Set, key, stamp, None),
         Source::Feed(name) => notes.set(Topic::Feed, name, stamp, None),
         _ => return,
     }
     notes.set(Topic::Terms, &source.to_string(), stamp, None);
-    turn.change.lists.insert(source.clone(), List { cleared: stamp, ..List::default() });
+    change.lists.insert(source.clone(), List { cleared: stamp, ..List::default() });
 }

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use sidegate_shared::target::{SPECIAL, Target};
 
-use super::view::View;
+use super::View;
 use crate::ledger::{List, Source};
 
 impl View {
@@ -27,11 +27,7 @@ impl View {
         let v4 = (0..256).map(|block| Target::V4(block << 24, block << 24));
         let special = SPECIAL.into_iter().filter(|_| matches!(source, Source::Feed(_)));
         let v6_entries = list.entries.iter_from(Target::V6(0, 0)).map(|(target, _)| target);
-        let proxies = self
-            .config
-            .services
-            .values()
-            .flat_map(|service| service.trusted_proxies.iter().copied());
+        let proxies = self.config.trusted_proxies();
         let touching = v4
             .chain(special)
             .chain(proxies)

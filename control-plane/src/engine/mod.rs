@@ -1,72 +1,83 @@
-//! The one writer. Each change is stored, then merged, then published, one at a time.
+//! The one writer. It stores all changes that are waiting with one commit, and publishes them as one version.
+//!
+//! A change is made in a turn. Short turns run side by side. Long ones, such as an import or a reload,
+//! run one at a time, and do their work beside the writer, so that they hold up no short one.
 
 pub mod departures;
-pub mod duties;
+mod draft;
 mod held_back;
+mod long;
+mod queue;
+mod reconcile;
 mod state;
-pub mod view;
+mod steps;
+mod turn;
+pub mod upkeep;
+mod view;
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use sidegate_proto::Version;
 use sidegate_shared::problems::Problems;
-use tokio::{
-    sync::{Mutex, MutexGuard, watch},
-    task::block_in_place,
-};
-use tonic::Status;
+use tokio::sync::{Mutex, Notify, oneshot, watch};
 
 use self::{
-    state::{OnPardon, State},
-    view::{Touched, View},
+    draft::Touched,
+    long::Work,
+    queue::{Place, Queue},
+    state::State,
+};
+pub use self::{
+    queue::{Busy, FEW, Scope},
+    steps::Transfer,
+    turn::Turn,
+    view::View,
 };
 use crate::{
     config::Config,
-    ledger::{Audit, Ledger, Stamp},
-    store::embedded::Embedded,
+    ledger::{Audit, Ledger, Stamp, stamp_after},
+    store::{embedded::Embedded, journal::Journal},
 };
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Role {
-    /// Until its lease runs out; without Redis, for good.
-    Leader(Option<Instant>),
-    /// Of the control plane at this URL.
-    Standby(String),
-    /// Knows of no leader, for this reason.
-    CutOff(String),
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// What cannot be stored does not happen.
+    Decision,
+    /// Seen elsewhere, such as a set's members: in force at once, and stored as soon as possible.
+    Fact,
 }
 
-impl Role {
-    pub fn leads(&self) -> bool {
-        matches!(self, Self::Leader(until) if until.is_none_or(|until| Instant::now() < until))
-    }
+/// A short turn's change, waiting for the next commit.
+struct Waiting {
+    change: Ledger,
+    kind: Kind,
+    done: oneshot::Sender<Result<Arc<View>>>,
+    _place: Place,
 }
 
 pub struct Engine {
     state: Mutex<State>,
-    view: watch::Sender<Arc<View>>,
-    role: watch::Sender<Role>,
+    view: watch::Receiver<Arc<View>>,
+    /// The last that was given out. No turn starts while it is locked.
+    stamp: Arc<Mutex<Stamp>>,
+    queue: Queue,
+    waiting: parking_lot::Mutex<Vec<Waiting>>,
+    wake: Notify,
 }
 
 impl Engine {
-    pub fn new(
-        config: Config,
-        local: Embedded,
-        ledger: Ledger,
-        problems: Arc<Problems>,
-        on_pardon: OnPardon,
-    ) -> Self {
-        let view = watch::Sender::new(Arc::new(View::default().next(
-            &ledger,
-            Arc::new(config),
-            Touched::All,
-        )));
-        let role = watch::Sender::new(Role::CutOff("it is starting".to_owned()));
+    pub fn new(config: Config, local: Embedded, ledger: Ledger, problems: &Arc<Problems>) -> Self {
+        let first = View::default().draft(&ledger, Arc::new(config), Touched::All).view;
+        let (publisher, view) = watch::channel(Arc::new(first));
+        let stamp = Arc::<Mutex<Stamp>>::default();
         Self {
-            state: Mutex::new(State::new(ledger, local, view.clone(), problems, on_pardon)),
+            state: Mutex::new(State::new(ledger, local, publisher, stamp.clone(), problems)),
             view,
-            role,
+            stamp,
+            queue: Queue::default(),
+            waiting: parking_lot::Mutex::default(),
+            wake: Notify::new(),
         }
     }
 
@@ -75,95 +86,113 @@ impl Engine {
     }
 
     pub fn views(&self) -> watch::Receiver<Arc<View>> {
-        self.view.subscribe()
+        self.view.clone()
     }
 
-    pub fn role(&self) -> Role {
-        self.role.borrow().clone()
+    /// For a part of the control plane that makes one change at a time, to at most `FEW` targets.
+    pub async fn turn(self: &Arc<Self>) -> Turn {
+        self.start_turn(self.queue.short_place().await).await
     }
 
-    pub fn roles(&self) -> watch::Receiver<Role> {
-        self.role.subscribe()
+    /// For a change of any size, and for one that empties a list.
+    pub async fn long_turn(self: &Arc<Self>) -> Turn {
+        self.start_turn(self.queue.long_place().await).await
     }
 
-    /// Those who watch the role are not woken by a mere renewal.
-    pub fn set_role(&self, new: Role) {
-        self.role.send_if_modified(|role| {
-            let changed = *role != new && !(role.leads() && new.leads());
-            if let (true, Role::Standby(url)) = (changed, &new) {
-                tracing::info!("standing by for {url}");
+    pub async fn turn_for(self: &Arc<Self>, targets: usize) -> Turn {
+        if targets <= FEW { self.turn().await } else { self.long_turn().await }
+    }
+
+    /// For a call with this token. A caller that hangs up leaves the queue.
+    pub async fn caller_turn(self: &Arc<Self>, token: &str, scope: Scope) -> Result<Turn, Busy> {
+        Ok(self.start_turn(self.queue.caller_place(token, scope).await?).await)
+    }
+
+    async fn start_turn(self: &Arc<Self>, place: Place) -> Turn {
+        let mut stamp = self.stamp.lock().await;
+        let view = self.view();
+        *stamp = stamp_after(view.clock.max(*stamp));
+        Turn { engine: self.clone(), place, view, stamp: *stamp, change: Ledger::default() }
+    }
+
+    /// Once this is first polled, the change is made even if the caller goes away.
+    async fn submit(
+        self: Arc<Self>,
+        change: Ledger,
+        kind: Kind,
+        place: Place,
+    ) -> Result<Arc<View>> {
+        if change.is_empty() {
+            return Ok(self.view());
+        }
+        if place.is_long {
+            return self.run_long(Work::Change(change, kind), place).await;
+        }
+        let (done, outcome) = oneshot::channel();
+        self.waiting.lock().push(Waiting { change, kind, done, _place: place });
+        self.wake.notify_one();
+        outcome.await.map_err(|_| anyhow!("the control plane is stopping"))?
+    }
+
+    /// Commits the changes of short turns, for as long as the control plane runs.
+    pub async fn write(self: Arc<Self>) {
+        loop {
+            self.wake.notified().await;
+            let mut state = self.state.lock().await;
+            let batch = std::mem::take(&mut *self.waiting.lock());
+            let (facts, decisions): (Vec<_>, Vec<_>) =
+                batch.into_iter().partition(|waiting| waiting.kind == Kind::Fact);
+            for (kind, group) in [(Kind::Fact, facts), (Kind::Decision, decisions)] {
+                if group.is_empty() {
+                    continue;
+                }
+                let mut change = Ledger::default();
+                for waiting in &group {
+                    change.merge(&waiting.change);
+                }
+                let outcome = state.commit(&change, kind).await.map(|()| self.view());
+                for waiting in group {
+                    let outcome = outcome.as_ref().cloned().map_err(|error| anyhow!("{error:#}"));
+                    let _ = waiting.done.send(outcome);
+                }
             }
-            *role = new;
-            changed
-        });
+        }
     }
 
-    /// The current view and its version, if this control plane is the active one.
-    pub fn active(&self) -> Result<(Arc<View>, Version), Status> {
-        let (view, role) = (self.view(), self.role());
-        let why = match (&role, view.version.clone()) {
-            (role, Some(version)) if role.leads() => return Ok((view, version)),
-            (Role::Standby(url), _) => format!("it is a standby of {url}"),
-            (Role::CutOff(why), _) => why.clone(),
-            (role, _) if role.leads() => {
-                "it has not yet read every source; `sidegate status` says which".to_owned()
-            }
-            _ => "it cannot renew its lease in Redis".to_owned(),
-        };
-        Err(Status::unavailable(format!("this control plane is not active: {why}")))
-    }
-
-    /// Waits for the writer's turn. The view cannot change until the turn is dropped.
-    pub async fn turn(&self) -> Turn<'_> {
-        let state = self.state.lock().await;
-        Turn { stamp: state.ledger.next_stamp(), change: Ledger::default(), state }
-    }
-
-    pub async fn reconfigure(&self, config: Config) {
-        let mut turn = self.turn().await;
-        let changed = config.digest != self.view().config.digest;
-        block_in_place(|| {
-            turn.state.publish(Some(config), if changed { Touched::All } else { Touched::Expired })
-        });
-        if changed {
+    pub async fn reconfigure(self: &Arc<Self>, config: Config) {
+        let place = self.queue.long_place().await;
+        let is_new = config.digest != self.view().config.digest;
+        let _ = self.clone().run_long(Work::Reconfigure(Arc::new(config)), place).await;
+        if is_new {
             tracing::info!("config reloaded");
-            if self.active().is_ok() {
+            let mut turn = self.turn().await;
+            if turn.view.version.is_some() {
                 turn.audit("config file", "config reload", String::new(), "");
                 turn.observe().await;
             }
         }
     }
-}
 
-/// The right to make one change.
-pub struct Turn<'a> {
-    state: MutexGuard<'a, State>,
-    pub stamp: Stamp,
-    pub change: Ledger,
-}
-
-impl Turn<'_> {
-    pub fn ledger(&self) -> &Ledger {
-        &self.state.ledger
+    /// `None` leaves the embedded store as the only one.
+    pub async fn set_journal(&self, journal: Option<Journal>) {
+        let _place = self.queue.long_place().await;
+        self.state.lock().await.set_journal(journal);
     }
 
-    pub fn audit(&mut self, author: &str, action: &str, subject: String, reason: &str) {
-        let entry = Audit {
-            author: author.to_owned(),
-            action: action.to_owned(),
-            subject,
-            reason: reason.to_owned(),
-        };
-        self.change.audit.insert(self.stamp, entry);
+    /// Takes in what others wrote to Redis, and writes back what Redis lacks.
+    pub async fn catch_up(&self) -> Result<()> {
+        self.state.lock().await.catch_up().await
     }
 
-    /// For decisions: what cannot be stored does not happen. Do not cancel it.
-    pub async fn commit(mut self) -> Result<()> {
-        self.state.commit(&self.change).await
+    /// `None` stops the publishing of versions.
+    pub async fn set_version(&self, version: Option<Version>) {
+        self.state.lock().await.set_version(version);
     }
 
-    /// For facts seen elsewhere, such as a set's members: in force at once, and stored as soon as possible.
-    pub async fn observe(mut self) {
-        self.state.observe(&self.change).await;
+    /// From `newest` backwards.
+    pub async fn audit(&self, newest: Stamp, count: usize) -> Vec<(Stamp, Audit)> {
+        let state = self.state.lock().await;
+        let trail = state.ledger.audit.range(..=newest).rev();
+        trail.take(count).map(|(&stamp, entry)| (stamp, entry.clone())).collect()
     }
 }

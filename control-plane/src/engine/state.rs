@@ -4,37 +4,38 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use sidegate_proto::Version;
-use sidegate_shared::{pardon::Pardoned, problems::Problems, time::now_ms};
-use tokio::{sync::watch, task::block_in_place};
-
-use super::{
-    departures,
-    view::{Touched, View},
+use sidegate_shared::problems::{Problem, Problems};
+use tokio::{
+    sync::{Mutex, watch},
+    task::block_in_place,
 };
+
+use super::{Kind, View, draft::Touched, steps::Step};
 use crate::{
-    config::Config,
-    ledger::{Ledger, List, RETENTION_MS, Record, Source, Topic},
-    sets::SetNote,
+    ledger::{Ledger, Stamp, codec},
     store::{
         embedded::Embedded,
         journal::{Journal, Read, Stale, Write},
     },
 };
 
-/// Called before the view in which the bans are lifted is published.
-pub type OnPardon = Box<dyn Fn(&Pardoned) + Send + Sync>;
+/// How often a write to Redis is tried, while others keep writing in between.
+pub const ATTEMPTS: usize = 3;
 
 pub(super) struct State {
     pub ledger: Ledger,
-    local: Embedded,
+    pub local: Embedded,
     /// The local copy missed a change, and needs writing anew.
-    local_behind: bool,
+    pub local_behind: bool,
     pub journal: Option<Journal>,
     /// What the ledger has and Redis lacks.
-    owed: Ledger,
+    pub owed: Ledger,
+    /// While a long turn works on a copy of the ledger, the short changes since. Any other change sets it to `None`.
+    pub since_copy: Option<Ledger>,
     view: watch::Sender<Arc<View>>,
-    problems: Arc<Problems>,
-    on_pardon: OnPardon,
+    stamp: Arc<Mutex<Stamp>>,
+    local_problem: Problem,
+    owed_problem: Problem,
 }
 
 impl State {
@@ -42,8 +43,8 @@ impl State {
         ledger: Ledger,
         local: Embedded,
         view: watch::Sender<Arc<View>>,
-        problems: Arc<Problems>,
-        on_pardon: OnPardon,
+        stamp: Arc<Mutex<Stamp>>,
+        problems: &Arc<Problems>,
     ) -> Self {
         Self {
             ledger,
@@ -51,168 +52,132 @@ impl State {
             local_behind: false,
             journal: None,
             owed: Ledger::default(),
+            since_copy: None,
             view,
-            problems,
-            on_pardon,
+            stamp,
+            local_problem: problems.guard("local store"),
+            owed_problem: problems.guard("redis write"),
         }
     }
 
-    pub fn publish(&mut self, config: Option<Config>, touched: Touched<'_>) {
-        let view = self.view.borrow().clone();
-        let config = config.map_or_else(|| view.config.clone(), Arc::new);
-        let next = view.next(&self.ledger, config, touched);
-        if next.config.services.values().any(|service| !service.limits.is_empty()) {
-            let pardoned = Pardoned::between(&view.blacklist, &next.blacklist, now_ms());
-            if !pardoned.is_empty() {
-                (self.on_pardon)(&pardoned);
-            }
-        }
+    pub fn view(&self) -> Arc<View> {
+        self.view.borrow().clone()
+    }
+
+    /// The one point that every change passes, once it is in the ledger.
+    pub fn publish(&mut self, view: View, steps: impl IntoIterator<Item = Step>) {
+        let next = view.following(&self.view(), steps);
         self.view.send_replace(Arc::new(next));
     }
 
+    pub fn recheck(&mut self, touched: Touched<'_>) {
+        let view = self.view();
+        let draft = view.draft(&self.ledger, view.config.clone(), touched);
+        self.publish(draft.view, [draft.step]);
+    }
+
     pub fn set_version(&mut self, version: Option<Version>) {
-        self.view.send_modify(|view| *view = Arc::new(view.with_version(version)));
+        self.view.send_replace(Arc::new(self.view().with_version(version)));
+    }
+
+    pub fn set_journal(&mut self, journal: Option<Journal>) {
+        self.journal = journal;
+        self.owed = Ledger::default();
+        self.owed_problem.set(None);
     }
 
     /// Merges and publishes a change, and returns the part that was news.
     fn merge(&mut self, change: &Ledger) -> Ledger {
         let news = self.ledger.merge(change);
         if !news.is_empty() {
-            self.publish(None, Touched::By(&news));
+            self.recheck(Touched::By(&news));
+        }
+        if let Some(since) = &mut self.since_copy {
+            since.merge(&news.without_audit());
         }
         news
     }
 
     /// Merges a change that is in force whether or not the local copy takes it.
-    fn adopt(&mut self, change: &Ledger) {
-        block_in_place(|| {
-            let news = self.merge(change);
-            if !news.is_empty() {
-                let outcome = self.local.append(&news);
-                self.note_local(outcome);
-            }
-        });
+    pub fn adopt(&mut self, change: &Ledger) {
+        let news = self.merge(change);
+        if !news.is_empty() {
+            let outcome = self.local.append(&codec::encode(&news), None);
+            self.note_local(outcome);
+        }
     }
 
-    fn note_local(&mut self, outcome: Result<()>) {
+    pub fn note_local(&mut self, outcome: Result<()>) {
         self.local_behind |= outcome.is_err();
         if outcome.is_err() || !self.local_behind {
-            self.problems.track("local store", "the local copy is behind", outcome);
+            self.local_problem.track("the local copy is behind", outcome);
         }
     }
 
-    pub async fn commit(&mut self, change: &Ledger) -> Result<()> {
-        if self.journal.is_none() {
-            return block_in_place(|| self.local.append(change).map(|()| drop(self.merge(change))));
+    /// Fails only for a decision.
+    pub async fn commit(&mut self, change: &Ledger, kind: Kind) -> Result<()> {
+        if kind == Kind::Fact {
+            block_in_place(|| self.adopt(change));
+            self.owe(change).await;
+        } else if self.journal.is_some() {
+            self.write_to_redis(&codec::encode(change)).await?;
+            block_in_place(|| self.adopt(change));
+        } else {
+            block_in_place(|| {
+                self.local.append(&codec::encode(change), None)?;
+                anyhow::Ok(self.merge(change))
+            })?;
         }
-        for retries_left in (0..3).rev() {
-            let Some(journal) = &mut self.journal else { break };
-            match journal.write(change, Write::Change).await {
-                Err(error) if error.is::<Stale>() && retries_left > 0 => self.catch_up().await?,
-                Err(error) => return Err(error),
-                Ok(()) => break,
-            }
-        }
-        self.adopt(change);
         Ok(())
     }
 
-    pub async fn observe(&mut self, change: &Ledger) {
-        self.adopt(change);
+    async fn write_to_redis(&mut self, pieces: &[Vec<u8>]) -> Result<()> {
+        for _ in 0..ATTEMPTS {
+            let Some(journal) = &mut self.journal else { break };
+            match journal.write(pieces, Write::Change).await {
+                Err(error) if error.is::<Stale>() => self.catch_up().await?,
+                outcome => return outcome,
+            }
+        }
+        Err(Stale.into())
+    }
+
+    pub async fn catch_up(&mut self) -> Result<()> {
+        let Some(journal) = &mut self.journal else { return Ok(()) };
+        match journal.read().await? {
+            Read::More(change) if change.is_empty() => {}
+            Read::More(change) => {
+                self.since_copy = None;
+                block_in_place(|| self.adopt(&change));
+            }
+            Read::Whole(stored) => {
+                self.since_copy = None;
+                // No turn starts from a state that this is about to correct.
+                let stamp = self.stamp.clone();
+                block_in_place(|| self.reconcile(stored, &mut stamp.blocking_lock()));
+            }
+        }
+        self.repay().await;
+        Ok(())
+    }
+
+    /// For a change that is in the ledger, and not in Redis.
+    pub async fn owe(&mut self, change: &Ledger) {
         if self.journal.is_some() {
             block_in_place(|| self.owed.merge(change));
             self.repay().await;
         }
     }
 
-    /// Takes in what others wrote to Redis, and writes back what Redis lacks.
-    pub async fn catch_up(&mut self) -> Result<()> {
-        let Some(journal) = &mut self.journal else { return Ok(()) };
-        match journal.read().await? {
-            Read::More(change) if change.is_empty() => {}
-            Read::More(change) => self.adopt(&change),
-            Read::Whole(stored) => block_in_place(|| self.reconcile(stored)),
-        }
-        self.repay().await;
-        Ok(())
-    }
-
-    fn reconcile(&mut self, mut stored: Ledger) {
-        let now = now_ms();
-        let same_store = self
-            .ledger
-            .notes
-            .get(Topic::Store, "id")
-            .is_some_and(|id| stored.notes.get(Topic::Accepted, id).is_some());
-        if same_store
-            && stored.clock() > self.ledger.clock()
-            && self.ledger.clock() / 1000 + RETENTION_MS < now
-        {
-            // This copy may hold bans whose removals everyone else has forgotten.
-            (self.ledger, self.local_behind) = (stored.clone(), true);
-            self.publish(None, Touched::All);
-        }
-        stored.tidy(now);
-        let mut incoming = stored.clone();
-        if !same_store && stored.notes.get(Topic::Store, "id").is_some() {
-            // That store began from a Redis that may have lost these members, so its newer copies must not void them.
-            let stamp = stored.next_stamp().max(self.ledger.next_stamp());
-            let mut kept = Ledger::default();
-            for (source, list) in
-                self.ledger.lists.iter().filter(|(_, list)| list.live_count(now) > 0)
-            {
-                if let Source::Set(key) = source {
-                    kept.lists.insert(
-                        source.clone(),
-                        List::of(list.live_targets(now), Record::plain(stamp)),
-                    );
-                    kept.notes.set(Topic::Set, key, stamp, SetNote::on_hold(list.live_count(now)));
-                }
-            }
-            departures::meet(&self.ledger.notes, &stored.notes, &mut kept.notes, stamp);
-            incoming.merge(&kept);
-        }
-        self.adopt(&incoming);
-        self.ledger.tidy(now);
-        self.owed = stored.merge(&self.ledger);
-    }
-
     async fn repay(&mut self) {
-        if let Some(journal) = self.journal.as_mut().filter(|_| !self.owed.is_empty()) {
-            let outcome = journal.write(&self.owed, Write::Repair).await;
-            if !outcome.as_ref().is_err_and(|error| error.is::<Stale>())
-                && self
-                    .problems
-                    .track("redis write", "some changes are only in the local copy", outcome)
-                    .is_some()
-            {
-                self.owed = Ledger::default();
-            }
+        let Some(journal) = self.journal.as_mut().filter(|_| !self.owed.is_empty()) else { return };
+        let pieces = block_in_place(|| codec::encode(&self.owed));
+        let outcome = journal.write(&pieces, Write::Repair).await;
+        if outcome.as_ref().is_err_and(|error| error.is::<Stale>()) {
+            return;
         }
-    }
-
-    /// Drops what has expired.
-    pub fn sweep(&mut self) {
-        block_in_place(|| {
-            self.ledger.tidy(now_ms());
-            self.publish(None, Touched::Expired);
-        });
-    }
-
-    /// Rewrites each journal that has grown to twice what it holds.
-    pub async fn compact(&mut self, leads: bool) {
-        if self.local_behind || self.local.is_overgrown() {
-            self.sweep();
-            self.local_behind = false;
-            let outcome = block_in_place(|| self.local.rewrite(&self.ledger));
-            self.note_local(outcome);
-        }
-        if let Some(journal) =
-            self.journal.as_mut().filter(|journal| leads && journal.is_overgrown())
-        {
-            block_in_place(|| self.ledger.tidy(now_ms()));
-            let outcome = journal.write(&self.ledger, Write::Rewrite).await;
-            self.problems.track("redis rewrite", "cannot shorten the journal", outcome);
+        if self.owed_problem.track("some changes are only in the local copy", outcome).is_some() {
+            self.owed = Ledger::default();
         }
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use lru::LruCache;
-use parking_lot::Mutex;
+
 use sidegate_proto::Offence;
 use sidegate_shared::{
     pardon::Pardoned,
@@ -16,12 +16,12 @@ use sidegate_shared::{
     target::Target,
     time::{Expiry, now_ms},
 };
-use tokio::sync::Notify;
 
 use crate::{
-    Plane,
-    ledger::{List, Record, Source},
-    metrics::Bound,
+    config::Config,
+    engine::{FEW, View},
+    ledger::{List, Record, Source, Stamp},
+    metrics::{Bound, Metrics},
 };
 
 const MAX_OFFENDERS: usize = 100_000;
@@ -33,35 +33,40 @@ type Window = VecDeque<(Instant, u32)>;
 
 pub struct Offences {
     /// By limit, its rate, and client. Refusals under one rate do not count under the next.
-    windows: Mutex<LruCache<(String, u64, Target), Window>>,
+    windows: LruCache<(String, u64, Target), Window>,
     /// Bans to store, with their expiry and reason.
-    due: Mutex<BTreeMap<Target, (Expiry, String)>>,
-    wake: Notify,
+    due: BTreeMap<Target, (Expiry, String)>,
 }
 
 impl Default for Offences {
     fn default() -> Self {
-        Self {
-            windows: Mutex::new(LruCache::unbounded()),
-            due: Mutex::default(),
-            wake: Notify::new(),
-        }
+        Self { windows: LruCache::unbounded(), due: BTreeMap::new() }
     }
 }
 
 impl Offences {
-    pub fn pardon(&self, clients: &Pardoned) {
-        for (&(.., client), window) in self.windows.lock().iter_mut() {
+    pub fn pardon(&mut self, clients: &Pardoned) {
+        for (&(.., client), window) in self.windows.iter_mut() {
             if clients.has_client(client) {
                 window.clear();
             }
         }
-        self.due.lock().retain(|&client, _| !clients.has_client(client));
+        self.due.retain(|&client, _| !clients.has_client(client));
     }
 
-    pub fn count(&self, plane: &Plane, service: &str, offences: &[Offence]) {
-        let (view, now) = (plane.engine.view(), Instant::now());
-        let Some(limits) = view.config.services.get(service).map(|service| &service.limits) else {
+    pub fn has_due(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    pub fn count(
+        &mut self,
+        config: &Config,
+        service: &str,
+        offences: &[Offence],
+        metrics: &Metrics,
+    ) {
+        let now = Instant::now();
+        let Some(limits) = config.services.get(service).map(|service| &service.limits) else {
             return;
         };
         for offence in offences {
@@ -72,29 +77,40 @@ impl Offences {
                 continue;
             };
             // A sidecar can get one client banned, never a network or a proxy.
-            if target != Target::client(target.first()) || view.config.hazard(target).is_some() {
+            if target != Target::client(target.first()) || config.hazard(target).is_some() {
                 continue;
             }
             let reason = format!("limit {} of service {service}", offence.limit);
-            let mut windows = self.windows.lock();
-            if slide(
-                windows
-                    .get_or_insert_mut((reason.clone(), rate.interval_nanos, target), Window::new),
-                &rule,
-                offence.count,
-                now,
-            ) {
-                let mut due = self.due.lock();
-                if due.len() < MAX_OFFENDERS {
-                    due.insert(target, (Expiry::after(rule.duration.0), reason));
-                }
-                self.wake.notify_one();
+            let key = (reason.clone(), rate.interval_nanos, target);
+            let window = self.windows.get_or_insert_mut(key, Window::new);
+            if slide(window, &rule, offence.count, now) && self.due.len() < MAX_OFFENDERS {
+                self.due.insert(target, (Expiry::after(rule.duration.0), reason));
             }
-            if windows.len() > MAX_OFFENDERS {
-                windows.pop_lru();
-                plane.metrics.bound_reached(Bound::Offenders);
+            if self.windows.len() > MAX_OFFENDERS {
+                self.windows.pop_lru();
+                metrics.bound_reached(Bound::Offenders);
             }
         }
+    }
+
+    /// As many of the bans that are due as one short turn takes. Those past `max_auto_bans` are dropped.
+    pub fn take_due(&mut self, view: &View, stamp: Stamp, metrics: &Metrics) -> List {
+        let standing = view.list(&Source::Auto);
+        let now = now_ms();
+        let room = view.config.blacklist.max_auto_bans.saturating_sub(standing.live_count(now));
+        let due = std::iter::from_fn(|| self.due.pop_first()).take(FEW);
+        let fresh: Vec<_> =
+            due.filter(|&(target, _)| standing.live(target, now).is_none()).collect();
+        if fresh.len() > room {
+            metrics.bound_reached(Bound::AutoBans);
+        }
+        let records = fresh.into_iter().take(room).map(|(target, (expires, reason))| {
+            let author = "sidegate".to_owned();
+            (target, Arc::new(Record { expires, reason, author, ..Record::plain(stamp) }))
+        });
+        let list = List { cleared: 0, entries: Table::from_sorted(records).into() };
+        metrics.auto_bans.inc_by(list.entries.len() as u64);
+        list
     }
 }
 
@@ -113,44 +129,6 @@ fn slide(window: &mut Window, rule: &AutoBan, count: u32, now: Instant) -> bool 
         window.clear();
     }
     enough
-}
-
-/// Stores the bans that are due, as many at a time as have gathered.
-pub async fn impose(plane: Arc<Plane>) {
-    loop {
-        plane.offences.wake.notified().await;
-        let mut turn = plane.engine.turn().await;
-        let due = std::mem::take(&mut *plane.offences.due.lock());
-        let Ok((view, _)) = plane.engine.active() else { continue };
-        let (standing, now) =
-            (view.lists.get(&Source::Auto).cloned().unwrap_or_default(), now_ms());
-        let limit = view.config.blacklist.max_auto_bans;
-        let room = limit.saturating_sub(standing.live_count(now));
-        let fresh: Vec<_> =
-            due.into_iter().filter(|&(target, _)| standing.live(target, now).is_none()).collect();
-        let full = fresh.len() > room;
-        plane.problems.set("auto bans", full.then(|| format!("there are {limit} automatic bans, and no room for more: raise blacklist.max_auto_bans")));
-        if full {
-            plane.metrics.bound_reached(Bound::AutoBans);
-        }
-        let records = fresh.into_iter().take(room).map(|(target, (expires, reason))| {
-            (
-                target,
-                Arc::new(Record {
-                    expires,
-                    reason,
-                    author: "sidegate".to_owned(),
-                    ..Record::plain(turn.stamp)
-                }),
-            )
-        });
-        let list = List { cleared: 0, entries: Table::from_sorted(records).into() };
-        if !list.entries.is_empty() {
-            plane.metrics.auto_bans.inc_by(list.entries.len() as u64);
-            turn.change.lists.insert(Source::Auto, list);
-            turn.observe().await;
-        }
-    }
 }
 
 #[cfg(test)]

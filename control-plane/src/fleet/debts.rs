@@ -3,9 +3,8 @@
 use std::time::Instant;
 
 use lru::LruCache;
-use parking_lot::Mutex;
-use sidegate_proto::{Debts, Spent};
 
+use sidegate_proto::{Debts, Spent};
 use sidegate_shared::pardon::Pardoned;
 
 use crate::metrics::{Bound, Metrics};
@@ -14,18 +13,18 @@ const MAX_BUCKETS: usize = 500_000;
 
 pub struct Buckets {
     origin: Instant,
-    paid_off_at: Mutex<LruCache<u64, u64>>,
+    paid_off_at: LruCache<u64, u64>,
 }
 
 impl Default for Buckets {
     fn default() -> Self {
-        Self { origin: Instant::now(), paid_off_at: Mutex::new(LruCache::unbounded()) }
+        Self { origin: Instant::now(), paid_off_at: LruCache::unbounded() }
     }
 }
 
 impl Buckets {
-    pub fn pardon(&self, clients: &Pardoned) {
-        for (&key, paid_off_at) in self.paid_off_at.lock().iter_mut() {
+    pub fn pardon(&mut self, clients: &Pardoned) {
+        for (&key, paid_off_at) in self.paid_off_at.iter_mut() {
             if clients.has_bucket(key) {
                 *paid_off_at = 0;
             }
@@ -33,9 +32,9 @@ impl Buckets {
     }
 
     /// Adds one sidecar's use, and answers with the fleet's debt in the same buckets.
-    pub fn add(&self, mut spent: Vec<Spent>, metrics: &Metrics) -> Debts {
+    pub fn add(&mut self, mut spent: Vec<Spent>, metrics: &Metrics) -> Debts {
         let now = self.origin.elapsed().as_nanos() as u64;
-        let mut buckets = self.paid_off_at.lock();
+        let buckets = &mut self.paid_off_at;
         for Spent { key, nanos } in &mut spent {
             let paid_off_at = buckets.get_or_insert_mut(*key, || now);
             *paid_off_at = now.max(*paid_off_at).saturating_add(*nanos);

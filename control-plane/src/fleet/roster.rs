@@ -31,6 +31,8 @@ pub struct Member {
     pub sessions: Option<u64>,
     /// Why it is not being sent updates, or not applying them.
     pub trouble: Option<String>,
+    /// The bans of the small steps after this version were sent ahead, as far as `ack.ahead` says.
+    pub ahead_from: Option<Version>,
 }
 
 impl Member {
@@ -43,7 +45,16 @@ impl Member {
             && (!with_policy || self.ack.policy_error.is_empty())
     }
 
-    fn excuse(&self) -> String {
+    /// Whether it enforces the bans of the one step that led to a version.
+    pub fn has_step_ahead(&self, version: &Version) -> bool {
+        self.ahead_from.as_ref().zip(self.ack.ahead.as_ref()).is_some_and(|(from, through)| {
+            from.has_epoch_of(version)
+                && through.has_epoch_of(version)
+                && (from.sequence + 1..=through.sequence).contains(&version.sequence)
+        })
+    }
+
+    fn why_behind(&self) -> String {
         let silent = now_ms().saturating_sub(self.last_seen_ms) / 1000;
         match &self.trouble {
             Some(trouble) => trouble.clone(),
@@ -63,17 +74,19 @@ pub struct Roster {
     /// Connected sidecars by service, counted at most once a second.
     head_count: Mutex<Option<(Instant, BTreeMap<String, u32>)>>,
     changed: Notify,
+    /// A sidecar has come, left, or turned out to be ahead.
+    pub needs_attention: Notify,
 }
 
 /// One stream's place on the roster. Dropping it marks the sidecar as not connected.
-pub struct Seat<'a> {
+pub struct Registration<'a> {
     roster: &'a Roster,
     key: Key,
     connection: u64,
 }
 
 impl Roster {
-    pub fn seat(&self, hello: &Hello, service: &str) -> Result<Seat<'_>, Status> {
+    pub fn register(&self, hello: &Hello, service: &str) -> Result<Registration<'_>, Status> {
         let mut members = self.members.lock();
         let namesakes = (hello.name.clone(), 0)..=(hello.name.clone(), u64::MAX);
         members.extract_if(namesakes, |_, member| !member.is_connected()).for_each(drop);
@@ -82,8 +95,8 @@ impl Roster {
                 "the roster is full, at {MAX_SIDECARS} sidecars"
             )));
         }
-        let (key, connection) =
-            ((hello.name.clone(), hello.instance), self.connections.fetch_add(1, Relaxed));
+        let key = (hello.name.clone(), hello.instance);
+        let connection = self.connections.fetch_add(1, Relaxed);
         // Nothing counts as acknowledged until it is compared with this store.
         let member = Member {
             service: service.to_owned(),
@@ -93,7 +106,8 @@ impl Roster {
         };
         members.insert(key.clone(), member);
         self.head_count.lock().take();
-        Ok(Seat { roster: self, key, connection })
+        self.needs_attention.notify_one();
+        Ok(Registration { roster: self, key, connection })
     }
 
     /// Adds the stored sidecars that are not connected, as if they were seen just now.
@@ -116,7 +130,8 @@ impl Roster {
 
     /// The names that the stored roster lacks, with their service, and those that it should drop.
     pub fn changes_to(&self, notes: &Notes) -> Vec<(String, Option<String>)> {
-        let (mut members, now) = (self.members.lock(), now_ms());
+        let mut members = self.members.lock();
+        let now = now_ms();
         members
             .retain(|_, member| member.is_connected() || member.last_seen_ms + REMEMBERED_MS > now);
         let mut unstored: BTreeMap<&str, &str> = members
@@ -165,6 +180,7 @@ impl Roster {
         let mut reported = self.reported.lock();
         if !reported.as_ref().is_some_and(|reported| reported.includes(version)) {
             *reported = Some(version.clone());
+            self.needs_attention.notify_one();
         }
     }
 
@@ -192,7 +208,7 @@ impl Roster {
         let members = self.members.lock();
         let lagging = members.iter().filter(|(_, member)| !enforces(member));
         let lagging: Vec<_> = lagging
-            .map(|((name, _), member)| Laggard { name: name.clone(), reason: member.excuse() })
+            .map(|((name, _), member)| Laggard { name: name.clone(), reason: member.why_behind() })
             .collect();
         Enforcement {
             waited: true,
@@ -209,8 +225,8 @@ impl Roster {
     }
 }
 
-impl Seat<'_> {
-    /// Does nothing once a newer stream of the same process has taken the seat.
+impl Registration<'_> {
+    /// Does nothing once a newer stream of the same process has taken its place.
     pub fn update(&self, change: impl FnOnce(&mut Member)) {
         let mut members = self.roster.members.lock();
         members
@@ -220,7 +236,10 @@ impl Seat<'_> {
     }
 
     pub fn acknowledged(&self, ack: Ack) {
-        self.update(|member| (member.ack, member.last_seen_ms) = (ack, now_ms()));
+        self.update(|member| {
+            member.ack = ack;
+            member.last_seen_ms = now_ms();
+        });
         self.roster.changed.notify_waiters();
     }
 
@@ -231,13 +250,17 @@ impl Seat<'_> {
 
     pub fn goodbye(&self) {
         self.roster.members.lock().remove(&self.key);
+        self.roster.needs_attention.notify_one();
         self.roster.changed.notify_waiters();
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for Registration<'_> {
     fn drop(&mut self) {
-        self.update(|member| (member.connection, member.sessions) = (None, None));
+        self.update(|member| {
+            member.connection = None;
+            member.sessions = None;
+        });
     }
 }
 
@@ -248,10 +271,10 @@ mod tests {
     #[test]
     fn a_jump_of_the_clock_drops_no_sidecar_that_is_connected() {
         let roster = Roster::default();
-        let seat = roster.seat(&Hello::default(), "shop").unwrap();
-        seat.update(|member| member.last_seen_ms -= 2 * REMEMBERED_MS);
+        let registration = roster.register(&Hello::default(), "shop").unwrap();
+        registration.update(|member| member.last_seen_ms -= 2 * REMEMBERED_MS);
         assert_eq!(roster.changes_to(&Notes::default()).len(), 1);
-        drop(seat);
+        drop(registration);
         assert_eq!(roster.changes_to(&Notes::default()), []);
     }
 }

@@ -1,142 +1,89 @@
-//! One sidecar's stream. Nothing is queued for it: it is sent the next step from
-//! wherever it is, so a slow one costs no memory and holds up nobody.
+//! One sidecar's stream: who it is, what it reports, and the parts that send to it.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use itertools::Itertools;
 use sidegate_proto::{
-    HEARTBEAT, Heartbeat, Hello, Notice, Policy, Report, SILENCE, Seal, Update, Version, notice,
-    report, stream_server::Stream,
+    HEARTBEAT, Heartbeat, Hello, Notice, Report, SILENCE, Seal, Version, notice, report,
 };
-use sidegate_shared::{
-    time::CLOCK,
-    update::{Chunks, sealed},
-};
-use tokio::sync::{SemaphorePermit, mpsc};
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
+use sidegate_shared::time::CLOCK;
+use tokio::sync::{Semaphore, mpsc, watch};
+use tonic::{Status, Streaming};
 
-use super::roster::Seat;
+use super::{Fleet, bans::BanSender, outbox::Outbox, roster::Registration, sessions};
 use crate::{
-    Plane,
-    auth::Need,
-    engine::{Role, view::View},
+    engine::{Engine, Transfer, View},
     ledger::Topic,
-    metrics::Bound,
-    sessions,
+    metrics::{Bound, Metrics},
+    sessions::SessionWatchers,
+    stats::Stats,
 };
 
-/// A sidecar that takes nothing for this long gives up its turn at a snapshot.
-const STALL: Duration = Duration::from_secs(20);
-
+const SNAPSHOTS_AT_ONCE: usize = 16;
 /// More activations than any backup is behind by. It keeps a sidecar from using up the epochs.
 const MAX_EPOCH_LEAP: u64 = 1 << 24;
 
-pub type Outbox = mpsc::Sender<Result<Notice, Status>>;
+/// What all streams share.
+pub struct Streams {
+    engine: Arc<Engine>,
+    stats: Arc<Stats>,
+    metrics: Arc<Metrics>,
+    snapshot_turns: Arc<Semaphore>,
+}
 
-pub struct StreamService(pub Arc<Plane>);
+impl Streams {
+    pub fn new(engine: Arc<Engine>, stats: Arc<Stats>, metrics: Arc<Metrics>) -> Self {
+        Self { engine, stats, metrics, snapshot_turns: Arc::new(Semaphore::new(SNAPSHOTS_AT_ONCE)) }
+    }
 
-#[tonic::async_trait]
-impl Stream for StreamService {
-    type FollowStream = ReceiverStream<Result<Notice, Status>>;
+    pub fn outbox(&self) -> (Outbox, mpsc::Receiver<Result<Notice, Status>>) {
+        let (notices, receiver) = mpsc::channel(2);
+        let snapshot_turns = self.snapshot_turns.clone();
+        (Outbox { notices, snapshot_turns, metrics: self.metrics.clone() }, receiver)
+    }
 
-    async fn follow(
+    pub async fn serve(
         &self,
-        request: Request<Streaming<Report>>,
-    ) -> Result<Response<Self::FollowStream>, Status> {
-        let (metadata, _, mut reports) = request.into_parts();
-        self.0.tokens.check(&metadata, Need::Follow)?;
-        let hello = match tokio::time::timeout(SILENCE, reports.message()).await {
-            Ok(Ok(Some(Report { kind: Some(report::Kind::Hello(hello)) })))
-                if (1..=255).contains(&hello.name.len()) =>
-            {
-                hello
-            }
-            _ => {
-                return Err(Status::invalid_argument(
-                    "the stream must open with a hello and a name of 1 to 255 bytes",
-                ));
-            }
+        fleet: &Fleet,
+        sessions: &SessionWatchers,
+        hello: &Hello,
+        reports: Streaming<Report>,
+        outbox: &Outbox,
+    ) -> Result<(), Status> {
+        let view = self.engine.view();
+        let service = &choose_service(&view, hello)?;
+        let registration = &fleet
+            .roster
+            .register(hello, service)
+            .inspect_err(|_| self.metrics.bound_reached(Bound::Sidecars))?;
+        check_held_version(view, fleet, hello, registration)?;
+        let answers = &watch::Sender::default();
+        let bans =
+            BanSender { views: self.engine.views(), hello, service, registration, answers, outbox };
+        let listener = Listener { streams: self, fleet, sessions, bans: &bans };
+        tokio::select! {
+            ended = listener.run(reports) => ended,
+            ended = bans.run() => ended,
+            ended = sessions::send(sessions, service, registration, outbox) => ended,
+            () = send_heartbeats(fleet, service, outbox) => Ok(()),
+        }
+    }
+
+    /// With Redis down, an old list serves a new sidecar better than none.
+    pub async fn offer_last_state(&self, hello: &Hello, outbox: &Outbox) -> Result<(), Status> {
+        let view = self.engine.view();
+        let wanted = hello.last_resort && hello.version.is_none() && view.has_read_every_set();
+        let Some(store) = view.notes.get(Topic::Store, "id").filter(|_| wanted) else {
+            return Ok(());
         };
-        let (plane, (outbox, notices)) = (self.0.clone(), mpsc::channel(2));
-        tokio::spawn(async move {
-            if let Err(status) = serve(&plane, &hello, &metadata, reports, &outbox).await {
-                tracing::debug!("the stream of {:?} ended: {}", hello.name, status.message());
-                let _ = outbox.send_timeout(Err(status), SILENCE).await;
-            }
-        });
-        Ok(Response::new(ReceiverStream::new(notices)))
+        let seal = Seal {
+            version: Some(Version { store: store.to_owned(), epoch: 0, sequence: 0 }),
+            digest: view.blacklist.digest(),
+            policy: view.policies.get(&choose_service(&view, hello)?).cloned(),
+            ..Seal::default()
+        };
+        outbox.send_update(Some(Transfer::new(view, None)), seal).await
     }
-}
-
-async fn serve(
-    plane: &Arc<Plane>,
-    hello: &Hello,
-    metadata: &MetadataMap,
-    reports: Streaming<Report>,
-    outbox: &Outbox,
-) -> Result<(), Status> {
-    let (view, version) = match plane.engine.active() {
-        Ok(active) => active,
-        Err(status) => {
-            offer_last_state(plane, hello, outbox).await?;
-            return Err(status);
-        }
-    };
-    let service = choose_service(&view, hello)?;
-    let seat = plane
-        .roster
-        .seat(hello, &service)
-        .inspect_err(|_| plane.metrics.bound_reached(Bound::Sidecars))?;
-    plane.chores.notify_one();
-    if let Some(held) = &hello.version {
-        if view.notes.get(Topic::Accepted, &held.store).is_none() {
-            let trouble = format!(
-                "it keeps the bans of store {0}, and this is store {1}; to replace them, run `sidegate accept-store {0}`",
-                held.store, version.store
-            );
-            seat.update(|member| member.trouble = Some(trouble.clone()));
-            return Err(Status::failed_precondition(format!(
-                "sidecar {:?}: {trouble}",
-                hello.name
-            )));
-        }
-        if held.store == version.store && !version.includes(held) {
-            if held.epoch > version.epoch + MAX_EPOCH_LEAP {
-                return Err(Status::invalid_argument(format!(
-                    "version {held} cannot be from this store: delete the sidecar's snapshot"
-                )));
-            }
-            plane.roster.report_ahead(held);
-            return Err(Status::unavailable("the sidecar is ahead of this control plane"));
-        }
-    }
-    let sender = Sender { plane, hello, seat: &seat, service: &service, outbox };
-    let (nacks, nacked) = mpsc::channel(1);
-    tokio::select! {
-        ended = sender.listen(reports, nacks) => ended,
-        ended = sender.send_updates(nacked) => ended,
-        ended = sessions::stream::send(plane, &service, &seat, outbox) => ended,
-        ended = sender.send_heartbeats(metadata) => ended,
-    }
-}
-
-/// With Redis down, an old list serves a new sidecar better than none.
-async fn offer_last_state(plane: &Plane, hello: &Hello, outbox: &Outbox) -> Result<(), Status> {
-    let view = plane.engine.view();
-    let wanted = hello.last_resort
-        && hello.version.is_none()
-        && view.has_read_every_set()
-        && matches!(plane.engine.role(), Role::CutOff(_));
-    let Some(store) = view.notes.get(Topic::Store, "id").filter(|_| wanted) else { return Ok(()) };
-    let seal = Seal {
-        version: Some(Version { store: store.to_owned(), epoch: 0, sequence: 0 }),
-        digest: view.blacklist.digest(),
-        policy: view.policies.get(&choose_service(&view, hello)?).cloned(),
-        ..Seal::default()
-    };
-    let (_turn, chunks) = snapshot(plane, view).await?;
-    send_all(outbox, sealed(chunks, seal).map(notice::Kind::Update)).await
 }
 
 fn choose_service(view: &View, hello: &Hello) -> Result<String, Status> {
@@ -159,192 +106,101 @@ fn choose_service(view: &View, hello: &Hello) -> Result<String, Status> {
     })
 }
 
-/// Only a few snapshots are under way at once, however many sidecars connect.
-async fn snapshot(plane: &Plane, view: Arc<View>) -> Result<(SemaphorePermit<'_>, Chunks), Status> {
-    let turn = plane
-        .snapshot_turns
-        .acquire()
-        .await
-        .map_err(|error| Status::internal(error.to_string()))?;
-    plane.metrics.snapshots_sent.inc();
-    let chunks = tokio::task::spawn_blocking(move || view.snapshot()).await;
-    Ok((turn, chunks.map_err(|error| Status::internal(error.to_string()))?))
-}
-
-pub async fn send_all(
-    outbox: &Outbox,
-    updates: impl Iterator<Item = notice::Kind>,
+/// Refuses a sidecar that would rightly refuse this control plane's updates.
+fn check_held_version(
+    view: Arc<View>,
+    fleet: &Fleet,
+    hello: &Hello,
+    registration: &Registration<'_>,
 ) -> Result<(), Status> {
-    for update in updates {
-        let notice = Notice { kind: Some(update) };
-        outbox
-            .send_timeout(Ok(notice), STALL)
-            .await
-            .map_err(|_| Status::deadline_exceeded("the sidecar takes no updates"))?;
+    let (Some(held), Some(version)) = (&hello.version, &view.version) else { return Ok(()) };
+    if view.notes.get(Topic::Accepted, &held.store).is_none() {
+        let trouble = format!(
+            "it keeps the bans of store {0}, and this is store {1}; to replace them, run `sidegate accept-store {0}`",
+            held.store, version.store
+        );
+        registration.update(|member| member.trouble = Some(trouble.clone()));
+        return Err(Status::failed_precondition(format!("sidecar {:?}: {trouble}", hello.name)));
     }
-    Ok(())
+    if held.store != version.store || version.includes(held) {
+        return Ok(());
+    }
+    if held.epoch > version.epoch + MAX_EPOCH_LEAP {
+        return Err(Status::invalid_argument(format!(
+            "version {held} cannot be from this store: delete the sidecar's snapshot"
+        )));
+    }
+    fleet.roster.report_ahead(held);
+    Err(Status::unavailable("the sidecar is ahead of this control plane"))
 }
 
-struct Sender<'a> {
-    plane: &'a Arc<Plane>,
-    hello: &'a Hello,
-    seat: &'a Seat<'a>,
-    service: &'a str,
-    outbox: &'a Outbox,
+async fn send_heartbeats(fleet: &Fleet, service: &str, outbox: &Outbox) {
+    loop {
+        outbox.offer(notice::Kind::Heartbeat(Heartbeat {
+            sidecars: fleet.roster.connected(service),
+            time_ms: Some(CLOCK.steady_ms()),
+        }));
+        tokio::time::sleep(HEARTBEAT).await;
+    }
 }
 
-impl Sender<'_> {
-    async fn listen(
-        &self,
-        mut reports: Streaming<Report>,
-        nacks: mpsc::Sender<()>,
-    ) -> Result<(), Status> {
+struct Listener<'a> {
+    streams: &'a Streams,
+    fleet: &'a Fleet,
+    sessions: &'a SessionWatchers,
+    bans: &'a BanSender<'a>,
+}
+
+impl Listener<'_> {
+    async fn run(&self, mut reports: Streaming<Report>) -> Result<(), Status> {
+        let BanSender { hello, service, registration, answers, outbox, .. } = *self.bans;
+        let Streams { engine, stats, .. } = self.streams;
         loop {
             let report = tokio::time::timeout(SILENCE, reports.message()).await;
-            let Some(report) =
-                report.map_err(|_| Status::deadline_exceeded("the sidecar went silent"))??
-            else {
-                return Ok(());
-            };
+            let report =
+                report.map_err(|_| Status::deadline_exceeded("the sidecar went silent"))??;
+            let Some(report) = report else { return Ok(()) };
             match report.kind {
-                Some(report::Kind::Ack(ack)) => self.seat.acknowledged(ack),
+                Some(report::Kind::Ack(ack)) => {
+                    answers.send_modify(|answers| answers.acknowledged.clone_from(&ack.version));
+                    registration.acknowledged(ack);
+                }
                 Some(report::Kind::Nack(nack)) => {
-                    tracing::warn!(
-                        "sidecar {:?} refused an update: {:?}",
-                        self.hello.name,
-                        nack.reason
-                    );
-                    self.seat.update(|member| {
-                        member.trouble = Some(format!("it refused an update: {}", nack.reason))
-                    });
-                    let _ = nacks.try_send(());
+                    tracing::warn!("sidecar {:?} refused an update: {:?}", hello.name, nack.reason);
+                    let trouble = format!("it refused an update: {}", nack.reason);
+                    registration.update(|member| member.trouble = Some(trouble));
+                    answers.send_modify(|answers| answers.has_refused = true);
                 }
                 Some(report::Kind::Usage(usage)) => {
-                    self.plane.offences.count(self.plane, self.service, &usage.offences);
-                    if !usage.spent.is_empty() {
-                        self.offer(notice::Kind::Debts(
-                            self.plane.debts.add(usage.spent, &self.plane.metrics),
-                        ));
+                    let acknowledged = answers.borrow().acknowledged.clone();
+                    let debts = self.fleet.usage.add(engine, service, usage, acknowledged.as_ref());
+                    if !debts.debts.is_empty() {
+                        outbox.offer(notice::Kind::Debts(debts));
                     }
                 }
                 Some(report::Kind::SessionAck(ack)) => {
-                    self.seat.acknowledged_sessions(ack.sequence)
+                    registration.acknowledged_sessions(ack.sequence)
                 }
-                Some(report::Kind::SessionUse(report)) => {
-                    sessions::stream::take_use(self.plane, self.service, &report)
-                }
-                Some(report::Kind::Traffic(report)) => {
-                    if self.plane.traffic.record(self.service, &report) {
-                        self.plane.metrics.bound_reached(Bound::Traffic);
+                Some(report::Kind::SessionUse(uses)) => {
+                    if let Ok(watcher) = self.sessions.of(service) {
+                        watcher.used(&uses.hashes);
+                        let settings = &engine.view().config.stats;
+                        let _ = stats.scenes.count(
+                            &watcher.link,
+                            settings,
+                            service,
+                            uses.hits,
+                            uses.misses,
+                        );
                     }
                 }
+                Some(report::Kind::Traffic(report)) => stats.record(service, &report),
                 Some(report::Kind::Goodbye(_)) => {
-                    self.seat.goodbye();
-                    self.plane.chores.notify_one();
+                    registration.goodbye();
                     return Ok(());
                 }
                 Some(report::Kind::Hello(_)) | None => {}
             }
-        }
-    }
-
-    /// Dropped if the sidecar is busy taking an update.
-    fn offer(&self, kind: notice::Kind) {
-        let _ = self.outbox.try_send(Ok(Notice { kind: Some(kind) }));
-    }
-
-    /// Also ends the stream when the lease or the token has lapsed.
-    async fn send_heartbeats(&self, metadata: &MetadataMap) -> Result<(), Status> {
-        loop {
-            self.plane.engine.active()?;
-            self.plane.tokens.check(metadata, Need::Follow)?;
-            self.offer(notice::Kind::Heartbeat(Heartbeat {
-                sidecars: self.plane.roster.connected(self.service),
-                time_ms: Some(CLOCK.steady_ms()),
-            }));
-            tokio::time::sleep(HEARTBEAT).await;
-        }
-    }
-
-    async fn send_updates(&self, mut nacked: mpsc::Receiver<()>) -> Result<(), Status> {
-        let mut views = self.plane.engine.views();
-        // What the sidecar has once it applies all that was sent.
-        let mut sent = self.hello.version.clone().map(|version| (version, self.hello.digest));
-        let (mut sent_policy, mut greeted) = (None::<Policy>, false);
-        loop {
-            views.mark_unchanged();
-            let (view, version) = self.plane.engine.active()?;
-            if greeted && sent.as_ref().is_some_and(|(sent, _)| *sent == version) {
-                tokio::select! {
-                    _ = views.changed() => {}
-                    _ = nacked.recv() => {
-                        // Deltas that were under way are refused as well; one snapshot answers them all.
-                        tokio::time::sleep(HEARTBEAT).await;
-                        let _ = nacked.try_recv();
-                        (sent, sent_policy) = (None, None);
-                    }
-                }
-                continue;
-            }
-
-            let policy = view.policies.get(self.service);
-            let trouble = policy.is_none().then(|| {
-                format!(
-                    "its service {:?} is not in the config, so it keeps its last policy",
-                    self.service
-                )
-            });
-            let mut seal = Seal {
-                version: Some(version.clone()),
-                base: sent.as_ref().map(|(base, _)| base.clone()),
-                digest: view.blacklist.digest(),
-                policy: policy.filter(|&policy| Some(policy) != sent_policy.as_ref()).cloned(),
-                accepted_store: self
-                    .hello
-                    .version
-                    .iter()
-                    .map(|held| held.store.as_str())
-                    .filter(|&store| store != version.store)
-                    .collect(),
-            };
-            let step = sent
-                .as_ref()
-                .filter(|_| nacked.is_empty())
-                .and_then(|(base, _)| Some((base, view.step_from(base)?)));
-            let (_turn, chunks) = match step {
-                _ if sent.as_ref().is_some_and(|&(_, digest)| digest == seal.digest) => {
-                    (None, Chunks::default())
-                }
-                Some((base, step)) => {
-                    (seal.version, seal.digest) = (
-                        Some(Version { sequence: base.sequence + 1, ..base.clone() }),
-                        step.digest,
-                    );
-                    (None, step.chunks.clone())
-                }
-                None => {
-                    seal.base = None;
-                    let _ = nacked.try_recv();
-                    snapshot(self.plane, view.clone())
-                        .await
-                        .map(|(turn, chunks)| (Some(turn), chunks))?
-                }
-            };
-            sent = seal.version.clone().map(|version| (version, seal.digest));
-            sent_policy = seal.policy.clone().or(sent_policy);
-            greeted = true;
-            let count_bytes = |update: &Update| {
-                self.plane
-                    .metrics
-                    .update_bytes_sent
-                    .inc_by(prost::Message::encoded_len(update) as u64);
-            };
-            send_all(
-                self.outbox,
-                sealed(chunks, seal).inspect(count_bytes).map(notice::Kind::Update),
-            )
-            .await?;
-            self.seat.update(|member| member.trouble = trouble);
         }
     }
 }

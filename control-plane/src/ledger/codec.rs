@@ -2,9 +2,9 @@
 //!
 //! A journal is a sequence of pieces. Each has a 16-byte header (a random id for its
 //! ledger, its index and the number of pieces, big-endian) and a slice of one protobuf
-//! message. A ledger whose pieces are not all there was never written.
+//! message. Other ledgers may come between them. One whose pieces are not all there was never written.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::{Buf, BufMut};
@@ -59,6 +59,10 @@ struct StoredRecord {
     reason: String,
     #[prost(string, tag = "5")]
     author: String,
+    #[prost(uint64, optional, tag = "6")]
+    first_ms: Option<u64>,
+    #[prost(bool, tag = "7")]
+    hides: bool,
 }
 
 /// Packed targets that share the record at an index.
@@ -133,13 +137,16 @@ fn encode_list(source: &Source, list: &List) -> StoredList {
     let (mut records, mut indices) = (Vec::new(), std::collections::BTreeMap::new());
     let runs = pack_runs(list.entries.iter(), usize::MAX).map(|(record, targets)| {
         let index = indices.entry(record).or_insert_with(|| {
-            let Record { stamp, removed, expires, reason, author } = Record::clone(record);
+            let Record { stamp, removed, expires, reason, author, first_ms, hides } =
+                Record::clone(record);
             records.push(StoredRecord {
                 stamp,
                 removed,
                 expires_ms: expires.to_wire(),
                 reason,
                 author,
+                first_ms,
+                hides,
             });
             records.len() as u32 - 1
         });
@@ -164,13 +171,16 @@ fn decode(bytes: &[u8]) -> Result<Ledger> {
     let mut ledger = Ledger::default();
     for list in stored.lists {
         let records: Vec<_> = (list.records.into_iter())
-            .map(|StoredRecord { stamp, removed, expires_ms, reason, author }| {
+            .map(|StoredRecord { stamp, removed, expires_ms, reason, author, first_ms, hides }| {
                 Arc::new(Record {
                     stamp,
                     removed,
                     expires: Expiry::from_wire(expires_ms),
                     reason,
                     author,
+                    first_ms,
+                    // Format 1 did not say, and lifts older bans of a list with writers in another way.
+                    hides: hides || (stored.format == 1 && list.source == "allow"),
                 })
             })
             .collect();
@@ -199,30 +209,39 @@ fn decode(bytes: &[u8]) -> Result<Ledger> {
     Ok(ledger)
 }
 
+/// The id of a piece's ledger.
+pub fn id_of(piece: &[u8]) -> Option<&[u8; 8]> {
+    piece.first_chunk()
+}
+
+/// The bytes of a piece's ledger, up to and with this piece.
+pub fn bytes_through(piece: &[u8]) -> usize {
+    let index = piece.get(8..12).map_or(0, |mut index| index.get_u32());
+    index as usize * PIECE_BYTES + piece.len()
+}
+
 /// Joins a journal's pieces into ledgers.
 #[derive(Default)]
 pub struct Reader {
-    /// The id and index of the piece that continues `bytes`.
-    expected: Option<(u64, u32)>,
-    bytes: Vec<u8>,
+    /// By id: the index of the next piece, and the bytes so far.
+    unfinished: HashMap<u64, (u32, Vec<u8>)>,
 }
 
 impl Reader {
     pub fn push(&mut self, mut piece: &[u8]) -> Result<Option<Ledger>> {
         ensure!(piece.len() >= HEADER_BYTES, "a piece of the journal is too short");
-        let (id, index, count) = (piece.get_u64(), piece.get_u32(), piece.get_u32());
-        if index == 0 {
-            self.bytes.clear();
-        } else {
-            ensure!(self.expected == Some((id, index)), "a piece of the journal is missing");
-        }
-        self.bytes.extend_from_slice(piece);
-        self.expected = Some((id, index.saturating_add(1)));
-        if index.saturating_add(1) < count {
+        let id = piece.get_u64();
+        let index = piece.get_u32();
+        let count = piece.get_u32();
+        // A writer that starts again sends the first piece again.
+        let earlier = self.unfinished.remove(&id).filter(|_| index > 0);
+        let (expected, mut bytes) = earlier.unwrap_or_default();
+        ensure!(index == expected, "a piece of the journal is missing");
+        bytes.extend_from_slice(piece);
+        if index + 1 < count {
+            self.unfinished.insert(id, (index + 1, bytes));
             return Ok(None);
         }
-        decode(&std::mem::take(&mut self.bytes))
-            .map(Some)
-            .context("an entry of the journal is unreadable")
+        decode(&bytes).map(Some).context("an entry of the journal is unreadable")
     }
 }

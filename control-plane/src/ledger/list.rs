@@ -21,6 +21,10 @@ pub struct Record {
     pub expires: Expiry,
     pub reason: String,
     pub author: String,
+    /// When the target was first banned, in Unix milliseconds, if that was by an earlier record.
+    pub first_ms: Option<u64>,
+    /// It took the place of a removal, so it is all that hides an older and longer ban in some other copy.
+    pub hides: bool,
 }
 
 impl Record {
@@ -32,11 +36,17 @@ impl Record {
             expires: Expiry::NEVER,
             reason: String::new(),
             author: String::new(),
+            first_ms: None,
+            hides: false,
         }
     }
 
     pub fn removal(stamp: Stamp) -> Self {
         Self { removed: true, ..Self::plain(stamp) }
+    }
+
+    pub fn since_ms(&self) -> u64 {
+        self.first_ms.unwrap_or(self.stamp / 1000)
     }
 
     pub fn is_live(&self, now_ms: u64) -> bool {
@@ -170,11 +180,9 @@ impl List {
             }
             return;
         }
-        // An ended ban may be all that hides an older and longer one in some other copy.
-        let ended_kept_for = if *source == Source::Auto { 0 } else { RETENTION_MS };
-        self.retain(|record| match record.removed {
-            true => record.stamp / 1000 + RETENTION_MS > now_ms,
-            false => record.expires.is_after(now_ms.saturating_sub(ended_kept_for)),
+        self.retain(|record| {
+            let is_recent = record.stamp / 1000 + RETENTION_MS > now_ms;
+            record.is_live(now_ms) || ((record.removed || record.hides) && is_recent)
         });
     }
 

@@ -9,6 +9,7 @@ mod list;
 mod migration;
 #[cfg(test)]
 mod properties;
+mod set_note;
 mod source;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -17,6 +18,7 @@ use sidegate_shared::time::now_ms;
 
 pub use self::{
     list::{List, Record, longest_of_each},
+    set_note::SetNote,
     source::Source,
 };
 
@@ -26,6 +28,10 @@ const AUDIT_LIMIT: usize = 10_000;
 
 /// Unix microseconds, raised above every stamp seen so far.
 pub type Stamp = u64;
+
+pub fn stamp_after(seen: Stamp) -> Stamp {
+    (now_ms() * 1000).max(seen.saturating_add(1))
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Ledger {
@@ -79,6 +85,10 @@ impl Topic {
 }
 
 impl Notes {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn get(&self, topic: Topic, key: &str) -> Option<&str> {
         self.0.get(&topic.key(key))?.value.as_deref()
     }
@@ -110,7 +120,7 @@ pub struct Audit {
 
 impl Ledger {
     pub fn is_empty(&self) -> bool {
-        self.lists.is_empty() && self.notes.0.is_empty() && self.audit.is_empty()
+        self.lists.is_empty() && self.notes.is_empty() && self.audit.is_empty()
     }
 
     /// The newest stamp that was merged in.
@@ -118,8 +128,22 @@ impl Ledger {
         self.clock
     }
 
-    pub fn next_stamp(&self) -> Stamp {
-        (now_ms() * 1000).max(self.clock.saturating_add(1))
+    /// A copy that takes no time to make.
+    pub fn without_audit(&self) -> Self {
+        Self {
+            lists: self.lists.clone(),
+            notes: self.notes.clone(),
+            audit: BTreeMap::new(),
+            clock: self.clock,
+        }
+    }
+
+    /// Becomes a copy that `without_audit` made, with all that was merged into that since.
+    pub fn replace_with(&mut self, copy: Self) {
+        self.merge(&Self { audit: copy.audit, ..Self::default() });
+        self.lists = copy.lists;
+        self.notes = copy.notes;
+        self.clock = self.clock.max(copy.clock);
     }
 
     /// Takes in another ledger, and returns the part of it that was news.

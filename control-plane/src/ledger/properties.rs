@@ -138,6 +138,24 @@ proptest! {
     }
 
     #[test]
+    fn ledgers_whose_pieces_are_interleaved_all_read_back(history in history(), seed: u64) {
+        let (changes, model) = play(&Source::Manual(Some("admin".into())), &history);
+        let mut writers: Vec<_> = changes.iter().map(|change| encode(change).into_iter()).collect();
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut reader = Reader::default();
+        let mut read = Vec::new();
+        while !writers.is_empty() {
+            let index = random.usize(..writers.len());
+            match writers[index].next() {
+                Some(piece) => read.extend(reader.push(&piece).unwrap()),
+                None => drop(writers.swap_remove(index)),
+            }
+        }
+        prop_assert_eq!(read.len(), changes.len());
+        prop_assert_eq!(live(&merged(&read)), model);
+    }
+
+    #[test]
     fn a_stored_ledger_reads_back_whole_and_an_unfinished_one_not_at_all(history in history()) {
         let (changes, model) = play(&Source::List("a".into(), Some("admin".into())), &history);
         let (ledger, mut reader) = (merged(&changes), Reader::default());

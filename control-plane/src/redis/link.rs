@@ -1,30 +1,32 @@
 //! One connection to wherever the primary is now: standalone, behind Sentinel, or a cluster.
 
 use std::{
+    net::SocketAddr,
     path::PathBuf,
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use parking_lot::Mutex;
 use redis::{
     AsyncConnectionConfig, Client, ClientTlsConfig, Cmd, ConnectionAddr, ConnectionInfo, ErrorKind,
-    FromRedisValue, IntoConnectionInfo, RedisError, RedisResult, TlsCertificates, Value,
-    aio::MultiplexedConnection, cluster::ClusterClient, cluster_async::ClusterConnection,
-    io::tcp::TcpSettings,
+    FromRedisValue, IntoConnectionInfo, RedisError, RedisResult, TlsCertificates,
+    aio::MultiplexedConnection, cluster_async::ClusterConnection, io::tcp::TcpSettings,
 };
 use sidegate_proto::connect::Secret;
 
-use super::sentinel;
+use super::{aliases::Aliases, sentinel};
 use crate::config::RedisConfig;
 
-const TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Link {
-    config: RedisConfig,
-    /// Set by the first `MOVED`. A proxy in front of a cluster sends none, and is used as one server.
-    clustered: AtomicBool,
+    pub(super) config: RedisConfig,
+    /// Set by the first redirection. A proxy in front of a cluster sends none, and is used as one server.
+    pub(super) clustered: AtomicBool,
+    /// The cluster announces IP addresses, and its certificates have the name in the URL.
+    pub(super) checks_nodes_by_name: AtomicBool,
     current: Mutex<Option<Connection>>,
     /// The last server that turned out to be a replica.
     demoted: Mutex<Option<ConnectionAddr>>,
@@ -49,6 +51,7 @@ impl Link {
         Self {
             config,
             clustered: AtomicBool::new(false),
+            checks_nodes_by_name: AtomicBool::new(false),
             current: Mutex::default(),
             demoted: Mutex::default(),
             connections: AtomicU64::new(0),
@@ -92,7 +95,7 @@ impl Link {
 
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
         let mut outcome = self.attempt(command).await;
-        if code(&outcome) == Some("MOVED") {
+        if matches!(code(&outcome), Some("MOVED" | "ASK")) {
             self.clustered.store(true, Relaxed);
             outcome = self.attempt(command).await;
         }
@@ -101,6 +104,11 @@ impl Link {
             Some(cause) => anyhow!("{}: {}", self.describe(), plain(cause)),
             None => error.context(self.describe()),
         })
+    }
+
+    /// A proxy may send a plain read to a replica that lags, but never a script.
+    pub async fn get_from_primary<T: FromRedisValue>(&self, key: &str) -> Result<T> {
+        self.query(&script("return redis.call('GET', KEYS[1])", &[key])).await
     }
 
     async fn attempt<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
@@ -121,9 +129,9 @@ impl Link {
         };
         // A demoted primary keeps its connections, so its refusals mean "connect again" too.
         let misplaced = |error: &RedisError| {
-            error
-                .code()
-                .is_none_or(|code| matches!(code, "MOVED" | "READONLY" | "NOAUTH" | "MASTERDOWN"))
+            error.code().is_none_or(|code| {
+                matches!(code, "MOVED" | "ASK" | "READONLY" | "NOAUTH" | "MASTERDOWN")
+            })
         };
         if outcome.as_ref().is_err_and(misplaced) {
             let left = self.current.lock().take();
@@ -146,27 +154,11 @@ impl Link {
             return Ok(Connection::Single(connection, info.addr().clone()));
         }
         self.clustered.store(true, Relaxed);
-        let first = self.settings()?;
-        let mut nodes = vec![first.clone()];
-        for seed in &self.config.seeds {
-            nodes
-                .push(first.clone().set_addr(seed.as_str().into_connection_info()?.addr().clone()));
-        }
-        let mut builder = ClusterClient::builder(nodes)
-            .tcp_settings(first.tcp_settings().clone())
-            .connection_timeout(TIMEOUT / 2)
-            .response_timeout(TIMEOUT)
-            .retries(4)
-            .min_retry_wait(20)
-            .max_retry_wait(100);
-        if let Some(certificates) = self.certificates(&first)? {
-            builder = builder.certs(certificates);
-        }
-        Ok(Connection::Cluster(builder.build()?.get_async_connection().await?))
+        Ok(Connection::Cluster(self.connect_to_cluster().await?))
     }
 
     /// The URL with the password of its file, which is read anew for each connection.
-    fn settings(&self) -> Result<ConnectionInfo> {
+    pub(super) fn settings(&self) -> Result<ConnectionInfo> {
         let info = self
             .config
             .url
@@ -180,7 +172,7 @@ impl Link {
         Ok(info.set_redis_settings(settings))
     }
 
-    fn certificates(&self, info: &ConnectionInfo) -> Result<Option<TlsCertificates>> {
+    pub(super) fn certificates(&self, info: &ConnectionInfo) -> Result<Option<TlsCertificates>> {
         if !matches!(info.addr(), ConnectionAddr::TcpTls { .. }) {
             return Ok(None);
         }
@@ -229,57 +221,44 @@ impl Link {
         }
     }
 
-    /// Reads keys in many slots, so that a cluster shows itself before anything relies on seeing all of it.
-    pub async fn discover_cluster(&self) {
-        for slot in 0..24 {
-            if self.clustered.load(Relaxed)
-                || self
-                    .query::<Value>(
-                        redis::cmd("GET").arg(format!("{}:{{{slot}}}:probe", self.config.prefix)),
-                    )
-                    .await
-                    .is_err()
-            {
-                return;
+    /// A connection of its own to one of `primaries`.
+    pub async fn connect_to(
+        &self,
+        mut node: ConnectionInfo,
+        mut config: AsyncConnectionConfig,
+    ) -> Result<MultiplexedConnection> {
+        if let ConnectionAddr::TcpTls { host, port, .. } = node.addr()
+            && let Ok(address) = host.parse()
+            && self.checks_nodes_by_name.load(Relaxed)
+        {
+            let address = SocketAddr::new(address, *port);
+            let aliases = Aliases::new(host_of(&self.settings()?), [address].into_iter(), &[]);
+            for (port, _) in aliases.all() {
+                node = moved_to(&node, aliases.name.clone(), port);
             }
+            config = config.set_dns_resolver(aliases);
         }
+        Ok(self.client(node)?.get_multiplexed_async_connection_with_config(&config).await?)
     }
 
     /// For commands such as `SCAN`, which each primary answers for itself.
     pub async fn connect_to_primaries(&self) -> Result<Vec<MultiplexedConnection>> {
         let mut connections = Vec::new();
         for primary in self.primaries().await? {
-            connections.push(
-                self.client(primary)?
-                    .get_multiplexed_async_connection_with_config(&timeouts())
-                    .await?,
-            );
+            connections.push(self.connect_to(primary, timeouts()).await?);
         }
         Ok(connections)
     }
 
     /// Every primary, in a stable order.
     pub async fn primaries(&self) -> Result<Vec<ConnectionInfo>> {
-        let info = self.settings()?;
-        if !self.clustered.load(Relaxed) {
-            return match self.current.lock().clone() {
-                Some(Connection::Single(_, address)) => Ok(vec![info.set_addr(address)]),
-                _ => Err(anyhow!("not connected")),
-            };
+        if self.clustered.load(Relaxed) {
+            return self.cluster_primaries().await;
         }
-        let slots: Vec<Vec<Value>> = self.query(redis::cmd("CLUSTER").arg("SLOTS")).await?;
-        let primary = |range: Vec<Value>| {
-            let mut node = range.into_iter().nth(2)?.into_sequence().ok()?.into_iter();
-            // A node that does not know its own address is on the host that was asked.
-            let host: Option<String> = redis::from_redis_value(node.next()?).ok()?;
-            let host =
-                host.filter(|host| !host.is_empty()).unwrap_or_else(|| host_of(&info).to_owned());
-            Some((host, redis::from_redis_value(node.next()?).ok()?))
-        };
-        let nodes: std::collections::BTreeSet<(String, u16)> =
-            slots.into_iter().filter_map(primary).collect();
-        ensure!(!nodes.is_empty(), "{} names no primary", self.describe());
-        Ok(nodes.into_iter().map(|(host, port)| moved_to(&info, host, port)).collect())
+        match self.current.lock().clone() {
+            Some(Connection::Single(_, address)) => Ok(vec![self.settings()?.set_addr(address)]),
+            _ => Err(anyhow!("not connected")),
+        }
     }
 }
 
@@ -295,14 +274,14 @@ pub fn glob_escaped(text: &str) -> String {
     text.chars().flat_map(|c| "*?[]\\".contains(c).then_some('\\').into_iter().chain([c])).collect()
 }
 
-fn host_of(info: &ConnectionInfo) -> &str {
+pub(super) fn host_of(info: &ConnectionInfo) -> &str {
     match info.addr() {
         ConnectionAddr::Tcp(host, _) | ConnectionAddr::TcpTls { host, .. } => host,
         _ => "",
     }
 }
 
-fn moved_to(info: &ConnectionInfo, host: String, port: u16) -> ConnectionInfo {
+pub(super) fn moved_to(info: &ConnectionInfo, host: String, port: u16) -> ConnectionInfo {
     info.clone().set_addr(match info.addr().clone() {
         ConnectionAddr::TcpTls { insecure, tls_params, .. } => {
             ConnectionAddr::TcpTls { host, port, insecure, tls_params }

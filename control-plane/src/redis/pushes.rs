@@ -40,8 +40,8 @@ impl Mode {
 
 /// What a reader waits on.
 #[derive(Default)]
-pub struct Bell {
-    pub rung: Notify,
+pub struct Subscription {
+    pub wake: Notify,
     /// For a single key, when a write was last pushed.
     pub written: Mutex<Option<Instant>>,
     /// Pushes may have been missed.
@@ -51,12 +51,17 @@ pub struct Bell {
     keys: Mutex<HashSet<Vec<u8>>>,
 }
 
-impl Bell {
+impl Subscription {
     const MAX_KEYS: usize = 200_000;
 
     pub fn doubt(&self) {
         self.doubtful.store(true, Relaxed);
         self.reliable_since_ms.store(now_ms(), Relaxed);
+        self.wake.notify_one();
+    }
+
+    pub fn was_written(&self) -> bool {
+        self.written.lock().is_some()
     }
 
     /// What was read before this time may have changed without a push.
@@ -76,7 +81,7 @@ impl Bell {
 pub struct Interest {
     pub name: String,
     pub is_prefix: bool,
-    pub bell: Arc<Bell>,
+    pub subscription: Arc<Subscription>,
 }
 
 pub struct Pushes {
@@ -128,7 +133,7 @@ impl Pushes {
             connections.push(connection);
             weakest = weakest.min(mode);
         }
-        self.interests.iter().for_each(|interest| interest.bell.doubt());
+        self.interests.iter().for_each(|interest| interest.subscription.doubt());
         *self.connections.lock() = connections;
         *self.mode.lock() = weakest;
         loop {
@@ -152,8 +157,8 @@ impl Pushes {
             pushes.deliver(push);
             Ok::<_, ()>(())
         });
-        let client = link.client(node.clone().set_redis_settings(settings))?;
-        let mut connection = client.get_multiplexed_async_connection_with_config(&config).await?;
+        let mut connection =
+            link.connect_to(node.clone().set_redis_settings(settings), config).await?;
 
         let keys = || self.interests.iter().map(|interest| interest.name.as_str());
         let mut tracking = redis::cmd("CLIENT");
@@ -194,31 +199,36 @@ impl Pushes {
         match (push.kind, push.data.as_slice()) {
             (PushKind::Invalidate, [Value::Array(keys)]) => keys.iter().for_each(|key| {
                 if let Value::BulkString(key) = key {
-                    self.ring(key);
+                    self.key_written(key);
                 }
             }),
             // A flush names no keys.
             (PushKind::Invalidate, _) => {
-                self.interests.iter().for_each(|interest| interest.bell.doubt())
+                self.interests.iter().for_each(|interest| interest.subscription.doubt())
             }
-            (PushKind::PMessage, [_, Value::BulkString(channel), ..]) => {
-                channel.splitn(2, |&byte| byte == b':').skip(1).for_each(|key| self.ring(key))
-            }
+            (PushKind::PMessage, [_, Value::BulkString(channel), ..]) => channel
+                .splitn(2, |&byte| byte == b':')
+                .skip(1)
+                .for_each(|key| self.key_written(key)),
             _ => {}
         }
     }
 
-    fn ring(&self, key: &[u8]) {
-        for Interest { name, is_prefix, bell } in &self.interests {
+    fn key_written(&self, key: &[u8]) {
+        for Interest { name, is_prefix, subscription } in &self.interests {
             if *is_prefix && key.starts_with(name.as_bytes()) {
-                let mut keys = bell.keys.lock();
-                if keys.len() < Bell::MAX_KEYS { keys.extend([key.to_vec()]) } else { bell.doubt() }
+                let mut keys = subscription.keys.lock();
+                if keys.len() < Subscription::MAX_KEYS {
+                    keys.extend([key.to_vec()])
+                } else {
+                    subscription.doubt()
+                }
             } else if key == name.as_bytes() {
-                *bell.written.lock() = Some(Instant::now());
+                *subscription.written.lock() = Some(Instant::now());
             } else {
                 continue;
             }
-            bell.rung.notify_one();
+            subscription.wake.notify_one();
         }
     }
 }

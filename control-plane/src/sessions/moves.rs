@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use sidegate_proto::{self as pb, Occasion};
 use sidegate_shared::sessions::{IdHash, Session};
 
-use super::{Keeper, entry, tombstones::Tombstone};
+use super::{SessionWatcher, entry, tombstones::Tombstone};
 
 /// How long an old id leads to the new one: at most, and once the client has used the new one.
 pub(super) const POINTER_MS: u64 = 10 * 60 * 1000;
@@ -37,14 +37,13 @@ pub struct Resolved {
     pub pointer: Option<pb::Pointer>,
 }
 
-impl Keeper {
+impl SessionWatcher {
     fn pointer_key(&self, hash: IdHash) -> String {
         self.link.own_key(&format!("moved:{}:{hash}", self.service))
     }
 
     async fn pointer(&self, hash: IdHash) -> Result<Option<StoredPointer>> {
-        let text: Option<String> =
-            self.link.query(redis::cmd("GET").arg(self.pointer_key(hash))).await?;
+        let text: Option<String> = self.link.get_from_primary(&self.pointer_key(hash)).await?;
         Ok(text
             .and_then(|text| serde_json::from_str::<StoredPointer>(&text).ok())
             .filter(|pointer| pointer.format == POINTER_FORMAT))
@@ -71,7 +70,7 @@ impl Keeper {
                 if !matches!(self.read(&pointer.id, false).await?, Some(Session::Live(_))) {
                     self.delete(&pointer.id).await?;
                 }
-                self.table.set_moved_from(IdHash::of(&pointer.id), Some(hash));
+                self.table.set_moved_from(IdHash::of(&pointer.id), hash);
             }
         }
         Ok(pointer)
@@ -103,26 +102,22 @@ impl Keeper {
         Ok(resolved)
     }
 
-    pub(super) async fn resolve(&self, id: &str) -> Result<Resolved> {
+    pub async fn resolve(&self, id: &str) -> Result<Resolved> {
         self.walk(id, false, false).await
     }
 
     /// Returns whether the id led to a live session. The ids that point to this one die with it.
-    pub(super) async fn kill(&self, id: &str, was_live: bool) -> Result<bool> {
+    pub async fn kill(&self, id: &str, was_live: bool) -> Result<bool> {
         Ok(matches!(self.walk(id, true, was_live).await?.session, Some(Session::Live(_))))
     }
 
-    pub(super) async fn move_to(&self, id: &str, to: pb::Pointer) -> Result<Resolved> {
+    pub async fn move_to(&self, id: &str, to: pb::Pointer) -> Result<Resolved> {
         let hash = IdHash::of(id);
         let changing = self.changing.lock(hash).await;
         let free =
             !matches!(self.table.get(IdHash::of(&to.id)), Some(Session::Moved | Session::Dead));
         if free && to.id != id && matches!(self.read(id, true).await?, Some(Session::Live(_))) {
-            let before = self
-                .table
-                .tracked(hash)
-                .and_then(|tracked| tracked.moved_from)
-                .map(|before| before.to_string());
+            let before = self.table.moved_from(hash).map(|before| before.to_string());
             let pointer = StoredPointer {
                 format: POINTER_FORMAT,
                 id: to.id.clone(),
@@ -167,7 +162,7 @@ impl Keeper {
     /// Takes what an answer did to a session's id. It never writes an entry: only the app knows whose the new id is.
     ///
     /// Returns whether the new id came too late, because the old one had been ended or replaced and the new one is no login.
-    pub(super) async fn settle(
+    pub async fn settle(
         &self,
         occasion: Occasion,
         old: Option<&str>,

@@ -7,25 +7,24 @@ use std::{
 
 use anyhow::Result;
 use sidegate_shared::{
+    problems::Problems,
     sessions::{IdHash, Session},
     time::now_ms,
 };
 use tokio::time::sleep;
 
-use super::Keeper;
-use crate::{
-    Plane,
-    redis::{link::glob_escaped, pushes::Mode},
-};
+use super::SessionWatcher;
+use crate::redis::{link::glob_escaped, pushes::Mode};
 
 const BATCH: usize = 1000;
 /// The least time between the scans that let tombstones end where there are no pushes.
 const ROUTINE_GAP: Duration = Duration::from_secs(10);
 
-impl Keeper {
+impl SessionWatcher {
     /// Also writes back the tombstones that Redis lacks.
-    pub(super) async fn keep_whole(self: Arc<Self>, plane: Arc<Plane>) {
-        let topic = format!("redis session scan of {}", self.service);
+    pub(super) async fn keep_whole(self: Arc<Self>, problems: Arc<Problems>) {
+        let scan_problem = problems.guard(format!("redis session scan of {}", self.service));
+        let store_problem = problems.guard(format!("redis dead ids of {}", self.service));
         let unscanned = format!("cannot scan the sessions of service {}", self.service);
         let unstored = format!("cannot store the dead session ids of service {}", self.service);
         // A scan that began before the pushes did would have to be repeated.
@@ -35,45 +34,42 @@ impl Keeper {
                 break;
             }
         }
-        let (mut connections, mut last_doubt) = (self.link.connections.load(Relaxed), None);
+        let mut connections = self.link.connections.load(Relaxed);
+        let mut last_doubt = None;
         let mut next_routine = Instant::now();
         loop {
             if std::mem::replace(&mut connections, self.link.connections.load(Relaxed))
                 != connections
             {
-                self.bell.doubt();
+                self.subscription.doubt();
             }
             // Also in the first round, since Redis may have restarted after the tombstones were read.
-            let doubt = self.bell.reliable_since_ms();
+            let doubt = self.subscription.reliable_since_ms();
             self.owes_tombstones.fetch_or(last_doubt.replace(doubt) != Some(doubt), Relaxed);
             let is_routine = Instant::now() >= next_routine && self.table.has_overdue_tombstones();
             if self.scanned_ms.load(Relaxed) <= doubt || is_routine {
                 let started = now_ms();
                 let began = Instant::now();
                 let scan = async {
-                    self.reread(self.bell.reliable_since_ms(), true).await?;
+                    self.reread(self.subscription.reliable_since_ms(), true).await?;
                     self.scan(true).await
                 };
-                if plane.problems.track(&topic, &unscanned, scan.await).is_some() {
+                if scan_problem.track(&unscanned, scan.await).is_some() {
                     self.scanned_ms.store(started, Relaxed);
                     self.table.set_complete();
                 }
                 next_routine = Instant::now() + (began.elapsed() * 10).max(ROUTINE_GAP);
             }
-            plane.problems.track(
-                &format!("{topic}, dead ids"),
-                &unstored,
-                self.store_owed_tombstones().await,
-            );
+            store_problem.track(&unstored, self.store_owed_tombstones().await);
             sleep(Duration::from_secs(1)).await;
         }
     }
 
     /// Puts every session that Redis has now in the table. With `fresh`, those that it had are read again if they may have changed.
-    pub(super) async fn gather(&self, plane: &Plane, fresh: bool) -> Result<()> {
+    pub async fn gather(&self, fresh: bool) -> Result<()> {
         let pushed = self.pushes.flush().await.is_ok();
         if pushed && self.scanned_ms.load(Relaxed) > self.trusted_since_ms() {
-            return self.catch_up(plane).await;
+            return self.catch_up().await;
         }
         if fresh {
             self.reread(now_ms(), false).await?;
@@ -82,10 +78,14 @@ impl Keeper {
     }
 
     async fn reread(&self, read_before_ms: u64, paced: bool) -> Result<()> {
-        for ids in self.table.read_before(read_before_ms).chunks(BATCH) {
-            self.read_batch(ids, paced.then(Instant::now)).await?;
+        let mut cursor = 0;
+        loop {
+            let ids = self.table.read_before(read_before_ms, &mut cursor, BATCH);
+            if ids.is_empty() {
+                return Ok(());
+            }
+            self.read_batch(&ids, paced.then(Instant::now)).await?;
         }
-        Ok(())
     }
 
     /// Reads every session that is not known yet, and deletes the entries of dead ids.

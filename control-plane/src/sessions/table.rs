@@ -1,6 +1,6 @@
 //! The sessions that the control plane knows, when each needs another look, and the versions that sidecars follow.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap};
 
 use parking_lot::Mutex;
 use sidegate_shared::{
@@ -9,7 +9,12 @@ use sidegate_shared::{
 };
 use tokio::sync::watch;
 
-use super::{entry::Entry, tombstones::Tombstone};
+use super::{
+    entry::Entry,
+    tombstones::Tombstone,
+    tracking::{Tracked, Tracking},
+};
+use crate::history::History;
 
 /// Past these, sessions are looked up for each request, and the oldest tombstones end early.
 pub const MAX_LIVE: usize = 5_000_000;
@@ -17,21 +22,22 @@ const MAX_TOMBSTONES: usize = 2_000_000;
 /// A sidecar that falls further behind than this gets a snapshot.
 const HISTORY: usize = 100_000;
 
-#[derive(Default)]
 pub struct Table {
     state: Mutex<State>,
     /// The number of changes so far.
     pub sequence: watch::Sender<u64>,
 }
 
-#[derive(Default)]
 struct State {
     map: SessionMap,
-    live: HashMap<IdHash, Tracked>,
-    /// When each live entry expires, and each tombstone ends.
-    expiries: BTreeSet<(u64, IdHash)>,
+    live: Tracking,
+    /// The id that a live one took over from, until the client is seen to use the live one.
+    moved_from: HashMap<IdHash, IdHash>,
+    /// When each ends.
     tombstones: BTreeSet<(u64, IdHash)>,
-    history: VecDeque<Change>,
+    /// Some were ended early, since there were too many.
+    was_overfull: bool,
+    history: History<Change>,
     interner: Interner,
     /// The first scan is done.
     complete: bool,
@@ -43,14 +49,23 @@ struct State {
     found_login: Option<bool>,
 }
 
-#[derive(Clone)]
-pub struct Tracked {
-    pub id: Box<str>,
-    pub expires_ms: Option<u64>,
-    pub is_extensible: bool,
-    pub read_ms: u64,
-    /// The id that this one took over from, until the client is seen to use this one.
-    pub moved_from: Option<IdHash>,
+impl Default for Table {
+    fn default() -> Self {
+        let state = State {
+            map: SessionMap::default(),
+            live: Tracking::default(),
+            moved_from: HashMap::new(),
+            tombstones: BTreeSet::new(),
+            was_overfull: false,
+            history: History::new(0, HISTORY),
+            interner: Interner::default(),
+            complete: false,
+            trusted: false,
+            clean_until_ms: 0,
+            found_login: None,
+        };
+        Self { state: state.into(), sequence: watch::Sender::default() }
+    }
 }
 
 /// What to send a sidecar.
@@ -62,11 +77,7 @@ pub enum Catchup {
 impl Table {
     fn change(&self, state: &mut State, hash: IdHash, session: Option<Session>) {
         state.map.apply([(hash, session.clone())]);
-        if state.history.len() == HISTORY {
-            state.history.pop_front();
-        }
-        state.history.push_back((hash, session));
-        self.sequence.send_modify(|sequence| *sequence += 1);
+        self.sequence.send_replace(state.history.push((hash, session), 1));
     }
 
     pub fn get(&self, hash: IdHash) -> Option<Session> {
@@ -74,7 +85,7 @@ impl Table {
     }
 
     pub fn tracked(&self, hash: IdHash) -> Option<Tracked> {
-        self.state.lock().live.get(&hash).cloned()
+        self.state.lock().live.get(hash).cloned()
     }
 
     pub fn live_count(&self) -> usize {
@@ -92,29 +103,24 @@ impl Table {
         hash: IdHash,
         entry: Option<(Entry, Vec<u64>)>,
     ) -> Option<Session> {
-        let (state, now) = (&mut *self.state.lock(), now_ms());
+        let state = &mut *self.state.lock();
         let known = state.map.get(hash).cloned();
         if matches!(known, Some(Session::Moved | Session::Dead)) {
             return known;
         }
         state.found_login = state.found_login.max(Some(entry.is_some()));
-        let moved_from = state.untrack(hash).and_then(|old| old.moved_from);
-        let expires_ms = entry.as_ref().and_then(|(entry, _)| entry.expires_ms);
-        let is_extensible = entry.as_ref().is_some_and(|(entry, _)| entry.is_extensible);
+        let tracked = entry
+            .as_ref()
+            .map(|(entry, _)| Tracked::new(id, now_ms(), entry.expires_ms, entry.is_extensible));
         let session = entry.map(|(entry, signatures)| {
             Session::Live(
                 state.interner.login(&entry.user, Grants::new(entry.permissions, signatures)),
             )
         });
-        if session.is_some() {
-            if state.live.len() >= MAX_LIVE {
-                return session;
-            }
-            state.live.insert(
-                hash,
-                Tracked { id: id.into(), expires_ms, is_extensible, read_ms: now, moved_from },
-            );
-            state.expiries.extend(expires_ms.map(|at| (at, hash)));
+        match tracked {
+            Some(_) if known.is_none() && state.live.len() >= MAX_LIVE => return session,
+            Some(tracked) => state.live.insert(hash, tracked),
+            None => state.untrack(hash),
         }
         if session != known {
             self.change(state, hash, session.clone());
@@ -123,7 +129,8 @@ impl Table {
     }
 
     pub fn bury(&self, tombstone: Tombstone) {
-        let (state, Tombstone { hash, until_ms, moved }) = (&mut *self.state.lock(), tombstone);
+        let state = &mut *self.state.lock();
+        let Tombstone { hash, until_ms, moved } = tombstone;
         state.untrack(hash);
         match state.map.get(hash) {
             Some(Session::Dead) => return,
@@ -132,6 +139,12 @@ impl Table {
             _ => drop(state.tombstones.insert((until_ms, hash))),
         }
         self.change(state, hash, Some(tombstone.session()));
+        if state.tombstones.len() > MAX_TOMBSTONES
+            && let Some((_, oldest)) = state.tombstones.pop_first()
+        {
+            state.was_overfull = true;
+            self.change(state, oldest, None);
+        }
     }
 
     pub fn tombstones(&self) -> Vec<Tombstone> {
@@ -144,37 +157,36 @@ impl Table {
         state.tombstones.iter().map(tombstone).collect()
     }
 
-    /// The live ids that were last read at or before a time.
-    pub fn read_before(&self, time_ms: u64) -> Vec<String> {
-        let state = self.state.lock();
-        state
-            .live
-            .values()
-            .filter(|tracked| tracked.read_ms <= time_ms)
-            .map(|tracked| tracked.id.to_string())
-            .collect()
+    pub fn read_before(&self, time_ms: u64, cursor: &mut usize, limit: usize) -> Vec<String> {
+        self.state.lock().live.read_before(time_ms, cursor, limit)
     }
 
-    pub fn set_moved_from(&self, hash: IdHash, from: Option<IdHash>) {
-        self.state
-            .lock()
-            .live
-            .get_mut(&hash)
-            .into_iter()
-            .for_each(|tracked| tracked.moved_from = from);
+    pub fn moved_from(&self, hash: IdHash) -> Option<IdHash> {
+        self.state.lock().moved_from.get(&hash).copied()
     }
 
-    /// Takes a sidecar's word that sessions were used, and returns those that pass the test.
+    pub fn set_moved_from(&self, hash: IdHash, from: IdHash) {
+        let mut state = self.state.lock();
+        if state.live.get(hash).is_some() {
+            state.moved_from.insert(hash, from);
+        }
+    }
+
+    /// Takes a sidecar's word that sessions were used, and returns the ids of those that pass the test or have just moved, each with the id that it moved from.
     /// One that only the sidecar remembers is withdrawn, so that its next use is looked up.
     pub fn used(
         &self,
         hashes: impl Iterator<Item = IdHash>,
         needs_work: impl Fn(&Tracked) -> bool,
-    ) -> Vec<(IdHash, Tracked)> {
-        let (state, mut found) = (&mut *self.state.lock(), Vec::new());
+    ) -> Vec<(String, Option<IdHash>)> {
+        let state = &mut *self.state.lock();
+        let mut found = Vec::new();
         for hash in hashes {
-            match state.live.get(&hash) {
-                Some(tracked) if needs_work(tracked) => found.push((hash, tracked.clone())),
+            let moved_from = state.moved_from.remove(&hash);
+            match state.live.get(hash) {
+                Some(tracked) if moved_from.is_some() || needs_work(tracked) => {
+                    found.push((tracked.id.to_string(), moved_from))
+                }
                 None if !state.complete && state.map.get(hash).is_none() => {
                     self.change(state, hash, None)
                 }
@@ -186,9 +198,7 @@ impl Table {
 
     /// The ids whose entries should have expired.
     pub fn expired(&self) -> Vec<String> {
-        let (state, now) = (self.state.lock(), now_ms());
-        let due = state.expiries.iter().take_while(|&&(at, _)| at <= now).take(10_000);
-        due.filter_map(|(_, hash)| Some(state.live.get(hash)?.id.to_string())).collect()
+        self.state.lock().live.expired(now_ms(), 10_000)
     }
 
     /// Drops the tombstones that had ended by a time up to which the entries under dead ids are known to be deleted.
@@ -196,14 +206,14 @@ impl Table {
     pub fn end_tombstones(&self, clean_until_ms: u64) -> bool {
         let state = &mut *self.state.lock();
         state.clean_until_ms = clean_until_ms;
-        let overfull = state.tombstones.len() > MAX_TOMBSTONES;
+
         while let Some(&(until, hash)) = state.tombstones.first()
-            && (until <= clean_until_ms || state.tombstones.len() > MAX_TOMBSTONES)
+            && until <= clean_until_ms
         {
             state.tombstones.pop_first();
             self.change(state, hash, None);
         }
-        overfull
+        std::mem::take(&mut state.was_overfull)
     }
 
     pub fn clean_until_ms(&self) -> u64 {
@@ -234,12 +244,9 @@ impl Table {
     /// What a sidecar at `sequence` lacks, the sequence after that, and the digest if every session is known.
     pub fn since(&self, sequence: Option<u64>) -> (Catchup, u64, Option<u64>) {
         let state = self.state.lock();
-        let current = *self.sequence.borrow();
-        let first = sequence.and_then(|sequence| {
-            state.history.len().checked_sub(usize::try_from(current.checked_sub(sequence)?).ok()?)
-        });
-        let catchup = match first {
-            Some(first) => Catchup::Changes(state.history.range(first..).cloned().collect()),
+        let current = state.history.last();
+        let catchup = match sequence.and_then(|sequence| state.history.between(sequence, current)) {
+            Some(changes) => Catchup::Changes(changes),
             None => Catchup::Everything(Box::new(state.map.clone())),
         };
         (catchup, current, state.complete.then(|| state.map.digest()))
@@ -267,9 +274,8 @@ impl Table {
 }
 
 impl State {
-    fn untrack(&mut self, hash: IdHash) -> Option<Tracked> {
-        let tracked = self.live.remove(&hash)?;
-        tracked.expires_ms.inspect(|&at| _ = self.expiries.remove(&(at, hash)));
-        Some(tracked)
+    fn untrack(&mut self, hash: IdHash) {
+        self.live.remove(hash);
+        self.moved_from.remove(&hash);
     }
 }

@@ -8,7 +8,7 @@ use sidegate_shared::{
     time::{millis, now_ms},
 };
 
-use super::{Keeper, moves::POINTER_MS};
+use super::{SessionWatcher, moves::POINTER_MS};
 
 #[derive(Clone, Copy)]
 pub struct Tombstone {
@@ -23,12 +23,12 @@ impl Tombstone {
     }
 }
 
-impl Keeper {
+impl SessionWatcher {
     fn tombstones_key(&self) -> String {
         self.link.own_key(&format!("dead:v1:{}", self.service))
     }
 
-    /// Reads those in Redis, and adds those that an earlier keeper knew.
+    /// Reads those in Redis, and adds those that an earlier watcher knew.
     pub(super) async fn load_tombstones(&self, remembered: &[Tombstone]) -> Result<()> {
         let mut cursor = 0;
         loop {

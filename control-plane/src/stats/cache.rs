@@ -11,10 +11,17 @@ use jiff::{Timestamp, ToSpan};
 use parking_lot::Mutex;
 use redis::{FromRedisValue, ToRedisArgs};
 use sidegate_proto as pb;
-use sidegate_shared::policy::{NAME_RULE, is_name};
+use sidegate_shared::{
+    policy::{NAME_RULE, is_name},
+    problems::Problem,
+};
 use tonic::Status;
 
-use crate::{Plane, admin::unavailable, metrics::Bound, redis::link::Link};
+use crate::{
+    config::StatsConfig,
+    metrics::{Bound, Metrics},
+    redis::link::Link,
+};
 
 const MAX_SCENES: usize = 1000;
 const MAX_COUNT: u64 = 1 << 40;
@@ -22,8 +29,8 @@ const MAX_COUNT: u64 = 1 << 40;
 /// A scene, a day, "hit" or "miss", and the percentage that was sampled, in hundredths.
 type Slot = (String, String, &'static str, u32);
 
-#[derive(Default)]
 pub struct Scenes {
+    metrics: Arc<Metrics>,
     known: Mutex<HashSet<String>>,
     unwritten: Mutex<BTreeMap<Slot, u64>>,
 }
@@ -32,14 +39,12 @@ fn key(scene: &str, what: &str) -> String {
     format!("stat:{{{scene}}}:{what}")
 }
 
-pub(super) fn link(plane: &Plane) -> Result<Arc<Link>, Status> {
-    plane.link.load_full().ok_or_else(|| {
-        Status::failed_precondition("cache statistics are kept in Redis: add [redis] to the config")
-    })
-}
-
 impl Scenes {
-    pub(super) fn admit(&self, plane: &Plane, scene: &str) -> Result<(), Status> {
+    pub fn new(metrics: Arc<Metrics>) -> Self {
+        Self { metrics, known: Mutex::default(), unwritten: Mutex::default() }
+    }
+
+    pub fn admit(&self, link: &Link, scene: &str) -> Result<(), Status> {
         if !is_name(scene) {
             return Err(Status::invalid_argument(format!(
                 "scene {:?}: {NAME_RULE}",
@@ -48,19 +53,25 @@ impl Scenes {
         }
         let mut known = self.known.lock();
         if known.len() >= MAX_SCENES && !known.contains(scene) {
-            plane.metrics.bound_reached(Bound::Scenes);
+            self.metrics.bound_reached(Bound::Scenes);
             return Err(Status::resource_exhausted(format!(
                 "there can be at most {MAX_SCENES} scenes; remove those that are out of use from the Redis set {}",
-                link(plane)?.own_key("scenes")
+                link.own_key("scenes")
             )));
         }
         known.insert(scene.to_owned());
         Ok(())
     }
 
-    pub fn count(&self, plane: &Plane, scene: &str, hits: u64, misses: u64) -> Result<(), Status> {
-        self.admit(plane, scene)?;
-        let settings = &plane.engine.view().config.stats;
+    pub fn count(
+        &self,
+        link: &Link,
+        settings: &StatsConfig,
+        scene: &str,
+        hits: u64,
+        misses: u64,
+    ) -> Result<(), Status> {
+        self.admit(link, scene)?;
         let day = settings.time_zone.0.to_datetime(Timestamp::now()).strftime("%Y%m%d").to_string();
         for (what, count) in [("hit", hits), ("miss", misses)] {
             // Rounded up or down at random, so that small batches add up to the right share.
@@ -88,6 +99,17 @@ impl Scenes {
             *self.known.lock() = known;
         }
         Ok(())
+    }
+
+    pub(super) async fn keep_written(&self, link: &Link, problem: Problem) {
+        for round in 0..=u64::MAX {
+            if round % 5 == 0 {
+                // A failure matters only once there is something to write, and is reported then.
+                let _ = self.recall(link).await;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            problem.track("cannot write cache statistics", self.write(link).await);
+        }
     }
 
     /// What fails is kept for the next time. A key that cannot be written holds up no other.
@@ -127,39 +149,23 @@ async fn query<T: FromRedisValue>(
         .with_context(|| format!("the key {key}"))
 }
 
-pub async fn keep_written(plane: Arc<Plane>, link: Arc<Link>) {
-    loop {
-        // A failure matters only once there is something to write, and is reported then.
-        let _ = plane.scenes.recall(&link).await;
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        plane.problems.track(
-            "redis statistics",
-            "cannot write cache statistics",
-            plane.scenes.write(&link).await,
-        );
-    }
-}
-
 pub async fn report(
-    plane: &Plane,
+    link: &Link,
+    settings: &StatsConfig,
     request: &pb::CacheStatsRequest,
-) -> Result<pb::CacheStatsResponse, Status> {
-    let (link, zone) = (link(plane)?, plane.engine.view().config.stats.time_zone.0.clone());
+) -> Result<pb::CacheStatsResponse> {
+    let zone = &settings.time_zone.0;
     let today = zone.to_datetime(Timestamp::now()).date();
     let count = if request.days == 0 { 7 } else { request.days.min(366) };
     let days: Vec<_> = today.series(-1.day()).take(count as usize).collect();
     let fields: Vec<_> = days.iter().map(|day| day.strftime("%Y%m%d").to_string()).collect();
     let scenes: BTreeSet<String> = match request.scene.as_str() {
-        "" => link
-            .query(redis::cmd("SMEMBERS").arg(link.own_key("scenes")))
-            .await
-            .map_err(unavailable)?,
+        "" => link.query(redis::cmd("SMEMBERS").arg(link.own_key("scenes"))).await?,
         scene => [scene.to_owned()].into(),
     };
     let of_scene = async |scene: String| {
-        let read = async |what| {
-            query::<Vec<Option<f64>>>(&link, "HMGET", key(&scene, what), &fields).await
-        };
+        let read =
+            async |what| query::<Vec<Option<f64>>>(link, "HMGET", key(&scene, what), &fields).await;
         let (hits, misses, samples) = tokio::try_join!(read("hit"), read("miss"), read("sample"))?;
         let rows = itertools::izip!(&days, hits, misses, samples)
             .filter(|(_, hits, misses, _)| hits.or(*misses).is_some());
@@ -177,8 +183,6 @@ pub async fn report(
         });
         anyhow::Ok(rows.collect::<Vec<_>>())
     };
-    let rows = futures_util::future::try_join_all(scenes.into_iter().map(of_scene))
-        .await
-        .map_err(unavailable)?;
+    let rows = futures_util::future::try_join_all(scenes.into_iter().map(of_scene)).await?;
     Ok(pb::CacheStatsResponse { days: rows.concat() })
 }

@@ -79,7 +79,7 @@ struct ServiceTraffic {
 #[derive(Default)]
 pub struct Traffic(Mutex<BTreeMap<String, ServiceTraffic>>);
 
-fn address(bytes: &[u8]) -> Option<IpAddr> {
+pub(super) fn address(bytes: &[u8]) -> Option<IpAddr> {
     <[u8; 4]>::try_from(bytes)
         .map(IpAddr::from)
         .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
@@ -134,6 +134,18 @@ impl Traffic {
                 .filter(|slice| slice.number + kept >= now_ms() / 1000 / length)
                 .collect(),
         )
+    }
+
+    /// The clients of the last five to ten seconds, busiest first. One may come twice.
+    pub fn recent_clients(&self) -> Vec<IpAddr> {
+        let newest = now_ms() / 1000 / WINDOWS[0].1;
+        let mut clients = self.with_slices("", 0, |slices| {
+            let recent = slices.into_iter().filter(|slice| slice.number + 1 >= newest);
+            let counts = recent.flat_map(|slice| &slice.clients.by_key);
+            counts.map(|(&client, tally)| (tally.0, client)).collect_vec()
+        });
+        clients.sort_unstable_by_key(|&(visits, _)| std::cmp::Reverse(visits));
+        clients.into_iter().map(|(_, client)| client).collect()
     }
 
     /// One client's counts in each window.

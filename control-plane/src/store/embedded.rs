@@ -6,19 +6,25 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use redb::{Database, ReadableTable, TableDefinition};
+use redb::{Database, ReadableTable, StorageBackend, TableDefinition, backends::InMemoryBackend};
 
-use super::Growth;
+use rustix::io::Errno;
+
+use super::{Growth, Mark};
 use crate::ledger::{Ledger, codec};
 
 const JOURNAL: TableDefinition<u64, &[u8]> = TableDefinition::new("journal");
 const NODE: TableDefinition<(), u64> = TableDefinition::new("node");
+
+const MAKE_ROOM: &str = "make room on its disk, and keep the store";
 
 pub struct Embedded {
     path: PathBuf,
     /// `None` after a failed write, because redb takes no more until it is opened again.
     database: Option<Database>,
     growth: Growth,
+    /// One past the last piece that is known to be written.
+    end: u64,
     /// Lets a control plane that restarts know its own lease.
     pub node: u64,
 }
@@ -35,73 +41,120 @@ fn create_database(path: &Path) -> Result<()> {
     Ok(fs::rename(unfinished, path)?)
 }
 
+/// redb writes to a file as it opens it, which a full disk may refuse.
+fn open_copy_in_memory(path: &Path) -> Result<Database> {
+    let bytes = fs::read(path)?;
+    let memory = InMemoryBackend::new();
+    memory.set_len(bytes.len() as u64)?;
+    memory.write(0, &bytes)?;
+    Ok(Database::builder().create_with_backend(memory)?)
+}
+
+/// redb's errors hold the system's only as text.
+fn is_disk_full(error: &anyhow::Error) -> bool {
+    let text = format!("{error:#}");
+    [Errno::NOSPC, Errno::DQUOT].iter().any(|errno| text.contains(&errno.to_string()))
+}
+
 impl Embedded {
+    /// On a full disk it still gives what is stored.
     pub fn open(folder: &Path) -> Result<(Self, Ledger)> {
         let path = folder.join("store.redb");
-        Self::read(path.clone()).with_context(|| {
-            format!("cannot open the store {}; restore it from a backup, or move it away to start without it", path.display())
+        let on_disk = || {
+            if !path.try_exists()? {
+                create_database(&path)?;
+            }
+            Self::read(path.clone(), open_database(&path)?)
+        };
+        let opened = match on_disk() {
+            Err(error) if is_disk_full(&error) && path.exists() => open_copy_in_memory(&path)
+                .and_then(|copy| Self::read(path.clone(), copy))
+                .map(|(store, ledger)| (Self { database: None, ..store }, ledger)),
+            opened => opened,
+        };
+        opened.map_err(|error| {
+            let advice = match is_disk_full(&error) {
+                true => MAKE_ROOM,
+                false => "restore it from a backup, or move it away to start without it",
+            };
+            error.context(format!("cannot open the store {}; {advice}", path.display()))
         })
     }
 
-    fn read(path: PathBuf) -> Result<(Self, Ledger)> {
-        if !path.try_exists()? {
-            create_database(&path)?;
-        }
-        let database = open_database(&path)?;
-        let (mut ledger, mut growth, mut reader) =
-            (Ledger::default(), Growth::default(), codec::Reader::default());
+    fn read(path: PathBuf, database: Database) -> Result<(Self, Ledger)> {
+        let mut ledger = Ledger::default();
+        let mut growth = Growth::default();
+        let mut reader = codec::Reader::default();
+        let mut end = 0;
         let transaction = database.begin_write()?;
         for row in transaction.open_table(JOURNAL)?.iter()? {
-            let (_, piece) = row?;
-            let change = reader.push(piece.value())?;
-            growth.add(piece.value(), change.is_some());
-            change.iter().for_each(|change| drop(ledger.merge(change)));
+            let (position, piece) = row?;
+            end = position.value() + 1;
+            growth.add(piece.value());
+            if let Some(change) = reader.push(piece.value())? {
+                ledger.merge(&change);
+            }
         }
         let mut nodes = transaction.open_table(NODE)?;
         let node = nodes.get(())?.map_or_else(|| fastrand::u64(..), |node| node.value());
         nodes.insert((), node)?;
         drop(nodes);
         transaction.commit()?;
-        Ok((Self { path, database: Some(database), growth, node }, ledger))
+        Ok((Self { path, database: Some(database), growth, end, node }, ledger))
     }
 
     pub fn is_overgrown(&self) -> bool {
         self.growth.is_overgrown()
     }
 
-    pub fn append(&mut self, change: &Ledger) -> Result<()> {
-        self.write(change, false)
+    pub fn mark(&self) -> Mark {
+        Mark { position: self.end, bytes: self.growth.total }
     }
 
-    pub fn rewrite(&mut self, ledger: &Ledger) -> Result<()> {
-        self.write(ledger, true)
-    }
-
-    fn write(&mut self, ledger: &Ledger, replace: bool) -> Result<()> {
-        let pieces = codec::encode(ledger);
-        self.commit(&pieces, replace)
-            .with_context(|| format!("cannot write to {}", self.path.display()))?;
-        if replace {
-            self.growth = Growth::default();
+    /// Adds the pieces, and drops those before a mark, all together or not at all.
+    pub fn append(&mut self, pieces: &[Vec<u8>], drop_before: Option<Mark>) -> Result<()> {
+        self.end = self.change(|table| {
+            let next = table.last()?.map_or(0, |(position, _)| position.value() + 1);
+            for (position, piece) in (next..).zip(pieces) {
+                table.insert(position, piece.as_slice())?;
+            }
+            if let Some(mark) = drop_before {
+                table.retain_in(..mark.position, |_, _| false)?;
+            }
+            Ok(next + pieces.len() as u64)
+        })?;
+        if let Some(mark) = drop_before {
+            self.growth.drop_before(mark);
         }
-        self.growth.add_ledger(&pieces);
+        pieces.iter().for_each(|piece| self.growth.add(piece));
         Ok(())
     }
 
-    fn commit(&mut self, pieces: &[Vec<u8>], replace: bool) -> Result<()> {
-        let database = self.database.take().map_or_else(|| open_database(&self.path), Ok)?;
-        let transaction = database.begin_write()?;
-        if replace {
-            transaction.delete_table(JOURNAL)?;
-        }
-        let mut table = transaction.open_table(JOURNAL)?;
-        let next = table.last()?.map_or(0, |(position, _)| position.value() + 1);
-        for (position, piece) in (next..).zip(pieces) {
-            table.insert(position, piece.as_slice())?;
-        }
-        drop(table);
-        transaction.commit()?;
-        self.database = Some(database);
-        Ok(())
+    /// Gives back the room of a ledger that was begun after a mark, and could not be finished.
+    pub fn discard(&mut self, first_piece: &[u8], begun: Mark) -> Result<()> {
+        let id = codec::id_of(first_piece);
+        self.change(|table| {
+            Ok(table.retain_in(begun.position.., |_, piece| codec::id_of(piece) != id)?)
+        })
+    }
+
+    fn change<T>(
+        &mut self,
+        edit: impl FnOnce(&mut redb::Table<u64, &[u8]>) -> Result<T>,
+    ) -> Result<T> {
+        let commit = || {
+            let database = self.database.take().map_or_else(|| open_database(&self.path), Ok)?;
+            let transaction = database.begin_write()?;
+            let outcome = edit(&mut transaction.open_table(JOURNAL)?)?;
+            transaction.commit()?;
+            self.database = Some(database);
+            anyhow::Ok(outcome)
+        };
+        commit()
+            .map_err(|error| match is_disk_full(&error) {
+                true => error.context(MAKE_ROOM),
+                false => error,
+            })
+            .with_context(|| format!("cannot write to {}", self.path.display()))
     }
 }

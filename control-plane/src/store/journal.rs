@@ -6,10 +6,13 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use tokio::task::block_in_place;
 
-use super::Growth;
+use super::{Growth, Mark};
 use crate::{
     ledger::{Ledger, codec},
-    redis::link::{Link, script},
+    redis::{
+        lease::JournalEnd,
+        link::{Link, script},
+    },
 };
 
 /// Starts each script. KEYS are the journal and the lease; ARGV start with the cursor.
@@ -48,6 +51,8 @@ pub struct Journal {
     last_header: Vec<u8>,
     reader: codec::Reader,
     growth: Growth,
+    /// Changes whenever a read finds that others have written, or that Redis has lost data. A write of several steps must then start again.
+    pub era: u64,
 }
 
 pub enum Read {
@@ -68,8 +73,6 @@ pub enum Write {
     Change,
     /// What Redis has lost. Any control plane may bring it back, since merging it is harmless.
     Repair,
-    /// The whole ledger, in place of all that came before.
-    Rewrite,
 }
 
 impl Journal {
@@ -81,11 +84,20 @@ impl Journal {
             last_header: Vec::new(),
             reader: codec::Reader::default(),
             growth: Growth::default(),
+            era: fastrand::u64(..),
         }
     }
 
     pub fn is_overgrown(&self) -> bool {
         self.growth.is_overgrown()
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark { position: self.position as u64, bytes: self.growth.total }
+    }
+
+    pub fn has_read_to(&self, end: &JournalEnd) -> bool {
+        self.position > 0 && self.position == end.length && self.last_header == end.last_header
     }
 
     fn script(&self, body: &str, position: usize, last_header: &[u8]) -> redis::Cmd {
@@ -95,15 +107,27 @@ impl Journal {
         command
     }
 
-    /// The cursor moves only once everything is read, so an error loses nothing.
     pub async fn read(&mut self) -> Result<Read> {
-        let (mut position, mut last_header) = (self.position, self.last_header.clone());
-        let (mut pieces, mut whole) = (Vec::<Vec<u8>>::new(), false);
+        let continues = self.position > 0;
+        match self.read_on().await {
+            // The last piece of a write whose answer was lost cannot be read without the earlier ones.
+            Err(_) if continues && self.position == 0 => self.read_on().await,
+            outcome => outcome,
+        }
+    }
+
+    /// The cursor moves only once everything is read, so an error loses nothing.
+    async fn read_on(&mut self) -> Result<Read> {
+        let mut position = self.position;
+        let mut last_header = self.last_header.clone();
+        let mut pieces = Vec::<Vec<u8>>::new();
+        let mut whole = false;
         loop {
             let (from, length, more): (usize, usize, Vec<Vec<u8>>) =
                 self.link.query(&self.script(READ, position, &last_header)).await?;
             if from == 0 {
-                (pieces, whole) = (Vec::new(), true);
+                pieces.clear();
+                whole = true;
             }
             position = from + more.len();
             pieces.extend(more);
@@ -115,7 +139,11 @@ impl Journal {
             }
         }
         if whole {
-            (self.reader, self.growth) = Default::default();
+            self.reader = codec::Reader::default();
+            self.growth = Growth::default();
+        }
+        if whole || !pieces.is_empty() {
+            self.era = self.era.wrapping_add(1);
         }
         // An unreadable piece leaves the reader in no known state, so the next call starts over.
         self.position = 0;
@@ -124,7 +152,8 @@ impl Journal {
         } else {
             block_in_place(|| self.join(pieces))?
         };
-        (self.position, self.last_header) = (position, last_header);
+        self.position = position;
+        self.last_header = last_header;
         Ok(if whole { Read::Whole(ledger) } else { Read::More(ledger) })
     }
 
@@ -135,34 +164,43 @@ impl Journal {
                 .reader
                 .push(&piece)
                 .map_err(|error| error.context(self.link.own_key("journal")))?;
-            self.growth.add(&piece, change.is_some());
-            change.iter().for_each(|change| drop(ledger.merge(change)));
+            self.growth.add(&piece);
+            if let Some(change) = change {
+                ledger.merge(&change);
+            }
         }
         Ok(ledger)
     }
 
-    /// The cursor moves only once everything is written, so after an error `read` finds what got through.
-    pub async fn write(&mut self, ledger: &Ledger, kind: Write) -> Result<()> {
-        let pieces = block_in_place(|| codec::encode(ledger));
+    /// Adds one piece, and with it drops those before a mark. After an error, `read` finds whether it got through.
+    pub async fn append(
+        &mut self,
+        piece: &[u8],
+        kind: Write,
+        drop_before: Option<Mark>,
+    ) -> Result<()> {
         let holder = if kind == Write::Repair { "" } else { &self.holder };
-        let mut last_header = self.last_header.as_slice();
-        for (index, piece) in pieces.iter().enumerate() {
-            let drop_before =
-                if kind == Write::Rewrite && index + 1 == pieces.len() { self.position } else { 0 };
-            let mut append = self.script(APPEND, self.position + index, last_header);
-            append.arg(holder).arg(piece).arg(drop_before);
-            match self.link.query::<String>(&append).await?.as_str() {
-                "ok" => last_header = &piece[..codec::HEADER_BYTES],
-                "stale" => bail!(Stale),
-                _ => bail!("this control plane no longer holds the lease in Redis"),
-            }
+        let dropped = drop_before.map_or(0, |mark| mark.position as usize);
+        let mut append = self.script(APPEND, self.position, &self.last_header);
+        append.arg(holder).arg(piece).arg(dropped);
+        match self.link.query::<String>(&append).await?.as_str() {
+            "ok" => {}
+            "stale" => bail!(Stale),
+            _ => bail!("this control plane no longer holds the lease in Redis"),
         }
-        self.last_header = last_header.to_vec();
-        if kind == Write::Rewrite {
-            (self.position, self.growth) = Default::default();
+        self.position = self.position + 1 - dropped;
+        self.last_header = piece[..codec::HEADER_BYTES].to_vec();
+        if let Some(mark) = drop_before {
+            self.growth.drop_before(mark);
         }
-        self.position += pieces.len();
-        self.growth.add_ledger(&pieces);
+        self.growth.add(piece);
+        Ok(())
+    }
+
+    pub async fn write(&mut self, pieces: &[Vec<u8>], kind: Write) -> Result<()> {
+        for piece in pieces {
+            self.append(piece, kind, None).await?;
+        }
         Ok(())
     }
 }

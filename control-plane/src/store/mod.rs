@@ -4,10 +4,19 @@
 pub mod embedded;
 pub mod journal;
 
+use crate::ledger::codec;
+
+/// A journal's end when its ledger was copied. Once the copy is written, all before this can go.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    position: u64,
+    bytes: usize,
+}
+
 /// Tells when a journal has grown enough to be rewritten as one ledger.
 #[derive(Default)]
 struct Growth {
-    first_ledger: Option<usize>,
+    largest_ledger: usize,
     total: usize,
 }
 
@@ -15,18 +24,18 @@ impl Growth {
     /// Small pieces cost more to read than their size says.
     const PIECE_COST: usize = 256;
 
-    fn add(&mut self, piece: &[u8], ends_ledger: bool) {
+    fn add(&mut self, piece: &[u8]) {
         self.total += piece.len() + Self::PIECE_COST;
-        if ends_ledger {
-            self.first_ledger.get_or_insert(self.total);
-        }
+        self.largest_ledger = self.largest_ledger.max(codec::bytes_through(piece));
     }
 
-    fn add_ledger(&mut self, pieces: &[Vec<u8>]) {
-        (1..).zip(pieces).for_each(|(count, piece)| self.add(piece, count == pieces.len()));
+    /// Call it before the last piece of the rewritten ledger is added.
+    fn drop_before(&mut self, mark: Mark) {
+        self.total = self.total.saturating_sub(mark.bytes);
+        self.largest_ledger = 0;
     }
 
     fn is_overgrown(&self) -> bool {
-        self.total > 2 * self.first_ledger.unwrap_or(0) + (1 << 20)
+        self.total > 2 * self.largest_ledger + (1 << 20)
     }
 }

@@ -1,0 +1,150 @@
+//! What becomes of an entry whose target its writer has already listed.
+
+use std::{collections::HashMap, sync::Arc};
+
+use sidegate_shared::{table::Table, target::Target, target_map::join};
+
+use crate::ledger::{List, Record, Stamp};
+
+type Records = Table<Arc<Record>>;
+
+/// Gives each new record the part that it inherits from the old one. Targets with the same pair of records share the result.
+fn inheriting(
+    records: Records,
+    old: &List,
+    mut inherit: impl FnMut(&Record, &Record) -> Option<Record>,
+    mut count: impl FnMut(&Record, &Record),
+) -> Records {
+    if old.entries.is_empty() {
+        return records;
+    }
+    let mut made = HashMap::new();
+    Table::from_sorted(records.iter().map(|(target, new)| {
+        let Some(old) = old.entries.get(target) else { return (target, new.clone()) };
+        count(new, old);
+        let pair = [new, old].map(|record| Arc::as_ptr(record).addr());
+        let record = made
+            .entry(pair)
+            .or_insert_with(|| inherit(new, old).map_or_else(|| new.clone(), Arc::new));
+        (target, record.clone())
+    }))
+}
+
+/// Also returns how many were already listed for at least as long.
+///
+/// A shorter entry never cuts a longer one short. That one is stamped anew, so that no older removal undoes this call.
+pub fn added(records: Records, old: &List, now: u64) -> (Records, usize) {
+    let stays = |new: &Record, old: &Record| old.is_live(now) && old.expires >= new.expires;
+    let inherit = |new: &Record, old: &Record| {
+        let hides = old.removed || old.hides;
+        if !old.is_live(now) {
+            return hides.then(|| Record { hides, ..new.clone() });
+        }
+        let kept = if stays(new, old) { old } else { new };
+        Some(Record {
+            stamp: new.stamp,
+            reason: if kept.reason.is_empty() && !stays(new, old) {
+                &old.reason
+            } else {
+                &kept.reason
+            }
+            .clone(),
+            first_ms: Some(old.since_ms()),
+            hides,
+            ..kept.clone()
+        })
+    };
+    let mut unchanged = 0;
+    let records =
+        inheriting(records, old, inherit, |new, old| unchanged += usize::from(stays(new, old)));
+    (records, unchanged)
+}
+
+/// For a list that takes the place of the old one.
+pub fn replacing(records: Records, old: &List, now: u64) -> Records {
+    let inherit = |new: &Record, old: &Record| {
+        old.is_live(now).then(|| Record { first_ms: Some(old.since_ms()), ..new.clone() })
+    };
+    inheriting(records, old, inherit, |_, _| {})
+}
+
+/// The targets of a long turn's entries that a short turn, which could not see them, gave an earlier end meanwhile.
+pub fn cut_short(added: &List, current: &List) -> Vec<Target> {
+    let stamp = added.entries.values().next().map_or(0, |record| record.stamp);
+    let is_later = |record: &Record| record.stamp > stamp && !record.removed;
+    if !current.entries.values().any(|record| is_later(record)) {
+        return Vec::new();
+    }
+    let later = current.entries.iter().filter(|(_, record)| is_later(record));
+    let pairs = join(later, added.entries.iter());
+    pairs
+        .filter_map(|(target, later, added)| (later?.expires < added?.expires).then_some(target))
+        .collect()
+}
+
+/// The entries for those targets once more, unless they have been lifted or made longer since.
+pub fn again(added: &List, targets: &[Target], current: &List, stamp: Stamp) -> List {
+    let entries = targets.iter().filter_map(|&target| {
+        let record = added.entries.get(target)?;
+        let is_shorter = current.live(target, 0)?.expires < record.expires;
+        is_shorter.then(|| (target, Arc::new(Record { stamp, ..Record::clone(record) })))
+    });
+    List { cleared: 0, entries: Table::from_sorted(entries).into() }
+}
+
+#[cfg(test)]
+mod tests {
+    use sidegate_shared::time::Expiry;
+
+    use super::*;
+    use crate::ledger::{Ledger, Source};
+
+    const ONE: Target = Target::V4(1, 1);
+
+    fn ban(stamp: Stamp, until: u64) -> List {
+        List::of([ONE].into_iter(), Record { expires: Expiry(until), ..Record::plain(stamp) })
+    }
+
+    fn add(old: &List, new: &List, now: u64) -> List {
+        let (entries, _) = added(Table::from_sorted(new.entries.iter()), old, now);
+        List { cleared: 0, entries: entries.into() }
+    }
+
+    fn ledger(list: List) -> Ledger {
+        let mut ledger = Ledger::default();
+        ledger.lists.insert(Source::Allow, list);
+        ledger
+    }
+
+    #[test]
+    fn the_first_time_stays_for_as_long_as_the_ban_does() {
+        let first = ban(1000, 50);
+        for (until, now, expected) in [(40, 10, (1, 50)), (60, 10, (1, 60)), (90, 50, (7, 90))] {
+            let list = add(&add(&first, &ban(7000, until), now), &ban(8000, until), now);
+            let record = list.live(ONE, 0).unwrap();
+            assert_eq!((record.since_ms(), record.expires.0), expected);
+        }
+    }
+
+    #[test]
+    fn a_ban_that_has_ended_is_forgotten_unless_it_hides_a_longer_one() {
+        let mut plain = ledger(ban(1000, 50));
+        plain.tidy(50);
+        assert!(plain.lists[&Source::Allow].entries.is_empty());
+
+        let lifted = List::of([ONE].into_iter(), Record::removal(2000));
+        let mut hiding = ledger(add(&add(&lifted, &ban(3000, 40), 10), &ban(4000, 50), 45));
+        hiding.tidy(50);
+        hiding.merge(&ledger(ban(1000, u64::MAX)));
+        assert_eq!(hiding.lists[&Source::Allow].live_count(50), 0);
+    }
+
+    #[test]
+    fn a_short_ban_that_came_during_an_import_does_not_cut_its_entry_short() {
+        let imported = ban(1000, 90);
+        assert_eq!(cut_short(&imported, &ban(2000, 95)), []);
+        let current = ban(2000, 50);
+        let mended = again(&imported, &cut_short(&imported, &current), &current, 3000);
+        assert_eq!(mended.live(ONE, 0).unwrap().expires, Expiry(90));
+    }
+}

@@ -1,0 +1,168 @@
+//! Asks Redis about the clients that are sending requests, since a scan takes seconds and a ban matters only for those.
+//!
+//! It finds single addresses, and only ever adds bans.
+
+use std::{
+    collections::{HashSet, VecDeque},
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use itertools::Itertools;
+use sidegate_shared::{problems::Problem, table::Table, target::Target};
+
+use super::Watcher;
+use crate::{
+    sources::sets::budget::Work,
+    stats::seen::{Inbox, MAX_WAITING},
+};
+
+/// About a millisecond of Redis's time for each call.
+const PAGE: usize = 2000;
+/// The work that may be done before it is paid off.
+const BUSIEST_CREDIT: Duration = Duration::from_millis(20);
+const OTHERS_CREDIT: Duration = Duration::from_millis(100);
+/// A set that is scanned in less is better off with just that.
+const QUICK_SCAN: Duration = Duration::from_millis(3);
+const RETRY: Duration = Duration::from_secs(5);
+
+pub struct LookUps {
+    inbox: Arc<Inbox>,
+    waiting: VecDeque<IpAddr>,
+    /// Those that were asked about since the change that was noticed at `change`.
+    asked: HashSet<IpAddr>,
+    change: u64,
+    has_asked_busiest: bool,
+    /// `None` once Redis is known to take the command.
+    try_at: Option<Instant>,
+    problem: Problem,
+}
+
+impl LookUps {
+    pub fn new(inbox: Arc<Inbox>, problem: Problem) -> Self {
+        Self {
+            inbox,
+            waiting: VecDeque::new(),
+            asked: HashSet::new(),
+            change: 0,
+            has_asked_busiest: false,
+            try_at: Some(Instant::now()),
+            problem,
+        }
+    }
+
+    /// Comes before a probe, which then notices any change that was made before these clients' requests.
+    pub fn gather(&mut self) {
+        let seen = std::mem::take(&mut *self.inbox.lock());
+        // The newest come first, so that a backlog does not keep them waiting.
+        for client in seen {
+            self.waiting.push_front(client);
+        }
+        self.waiting.truncate(MAX_WAITING);
+    }
+}
+
+impl Watcher {
+    /// Bans the clients that the set has been given since its last scan began, and returns them.
+    pub(super) async fn look_up_clients(&mut self) -> Table<()> {
+        let outcome = self.find_clients().await;
+        if outcome.is_err() {
+            self.look_ups.try_at = Some(Instant::now() + RETRY);
+        }
+        if outcome.is_err() || self.look_ups.try_at.is_none() {
+            let summary = format!(
+                "new members of the set {:?} wait for a scan, since the command that finds them sooner fails; \
+                 it takes the permission +smismember, and Redis 6.2 or later",
+                self.set.key
+            );
+            if let Some(found) = self.look_ups.problem.track(&summary, outcome) {
+                self.add(&found).await;
+                return found;
+            }
+        }
+        Table::default()
+    }
+
+    async fn find_clients(&mut self) -> Result<Table<()>> {
+        if self.look_ups.try_at.is_some_and(|time| time <= Instant::now()) {
+            self.context
+                .link
+                .query::<()>(redis::cmd("SMISMEMBER").arg(&self.set.key).arg(""))
+                .await?;
+            self.look_ups.try_at = None;
+        }
+        let scan_is_sooner = self.budget.scan_cost() < QUICK_SCAN && self.wants_scan();
+        let is_behind = self.stored.is_some() && self.removals.still_scans == 0;
+        if self.look_ups.try_at.is_some() || !is_behind {
+            self.look_ups.waiting = VecDeque::new();
+            self.look_ups.asked = HashSet::new();
+            return Ok(Table::default());
+        }
+        if scan_is_sooner {
+            return Ok(Table::default());
+        }
+        if self.look_ups.change != self.removals.changed || self.look_ups.asked.len() > MAX_WAITING
+        {
+            self.look_ups.change = self.removals.changed;
+            self.look_ups.asked.clear();
+            self.look_ups.has_asked_busiest = false;
+        }
+        if !self.look_ups.has_asked_busiest && self.budget.allows(Work::Busiest, BUSIEST_CREDIT) {
+            self.look_ups.has_asked_busiest = true;
+            let mut clients = VecDeque::from(self.context.stats.traffic.recent_clients());
+            let found = self.ask(&mut clients, Work::Busiest).await?;
+            if !found.is_empty() {
+                return Ok(found);
+            }
+            self.look_ups.waiting.append(&mut clients);
+        }
+        // Whatever is found takes effect at once, and a new change starts with the busiest again.
+        while !self.look_ups.waiting.is_empty()
+            && self.budget.allows(Work::Others, OTHERS_CREDIT)
+            && !self.subscription.was_written()
+        {
+            let mut waiting = std::mem::take(&mut self.look_ups.waiting);
+            let found = self.ask(&mut waiting, Work::Others).await?;
+            self.look_ups.waiting = waiting;
+            if !found.is_empty() {
+                return Ok(found);
+            }
+        }
+        Ok(Table::default())
+    }
+
+    /// Takes a page of clients from the front, and returns those that are members.
+    async fn ask(&mut self, clients: &mut VecDeque<IpAddr>, work: Work) -> Result<Table<()>> {
+        let known = self.known();
+        let spellings = self.findings.lock().spellings.clone();
+        let mut command = redis::cmd("SMISMEMBER");
+        command.arg(&self.set.key);
+        let mut asked = Vec::new();
+        while asked.len() < PAGE
+            && let Some(client) = clients.pop_front()
+        {
+            let target = Target::from(client);
+            if self.look_ups.asked.insert(client) && known.live(target, 0).is_none() {
+                for spelling in spellings.likely(client) {
+                    command.arg(spelling);
+                    asked.push(target);
+                }
+            }
+        }
+        if asked.is_empty() {
+            return Ok(Table::default());
+        }
+        let started = Instant::now();
+        let answers: Vec<bool> = self.context.link.query(&command).await?;
+        self.budget.charge(work, started.elapsed());
+        Ok(asked
+            .into_iter()
+            .zip(answers)
+            .filter(|&(_, is_member)| is_member)
+            .map(|(target, _)| target)
+            .dedup()
+            .collect())
+    }
+}
