@@ -212,7 +212,7 @@ pub async fn start(options: Options) -> Result<Running> {
 
 async fn load_stored(sidecar: &Sidecar, installer: &Installer, savers: &Savers, service: &str) {
     let (stored, mut outcome) = block_in_place(|| disk::read(&savers.snapshot.path));
-    let (ahead, ahead_outcome) = disk::read(&savers.ahead.path);
+    let (ahead, ahead_outcome) = disk::read_ahead(&savers.ahead.path);
     // Another service's upstreams must not get this one's traffic.
     if let Some(stored) =
         stored.filter(|stored| service.is_empty() || stored.policy.service == service)
@@ -223,7 +223,7 @@ async fn load_stored(sidecar: &Sidecar, installer: &Installer, savers: &Savers, 
             .metrics
             .confirmed_ms
             .store(millis(written.duration_since(UNIX_EPOCH).unwrap_or_default()), Relaxed);
-        let restored = installer.restore(stored, ahead.map(|ahead| ahead.bans)).await;
+        let restored = installer.restore(stored, ahead).await;
         outcome = restored.and(outcome).and(ahead_outcome);
     }
     let served = if sidecar.snapshot.load().is_some() {

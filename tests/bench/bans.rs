@@ -83,24 +83,9 @@ impl Trials {
     }
 }
 
-fn scan_seconds(bench: &Bench) -> f64 {
-    let statistics: String = bench.redis.query("INFO commandstats");
-    statistics
-        .split("cmdstat_sscan:")
-        .nth(1)
-        .unwrap()
-        .split(['=', ','])
-        .nth(3)
-        .unwrap()
-        .parse::<f64>()
-        .unwrap()
-        / 1e6
-}
-
 pub fn run(bench: &Bench) {
     let (proxy, mut admin) = (bench.peers()[0].plain, bench.control.admin());
-    let [mut lua, mut command, mut call, mut quiet, mut steady] =
-        std::array::from_fn(|_| Trials::default());
+    let [mut lua, mut command, mut call, mut quiet] = std::array::from_fn(|_| Trials::default());
     let add_to_set = |client: &str| bench.redis.call(&format!("SADD deny:ips {client}"));
     for _ in 0..setting("BENCH_ROUNDS", 9) {
         let began = Instant::now();
@@ -113,29 +98,6 @@ pub fn run(bench: &Bench) {
         quiet.time(bench, proxy, add_to_set);
     }
 
-    sleep(QUIET);
-    let (began, scanned_before) = (Instant::now(), scan_seconds(bench));
-    let trials = thread::scope(|scope| {
-        let each_second = (0..40).map(|_| {
-            sleep(Duration::from_secs(1));
-            scope.spawn(|| {
-                let mut trial = Trials::default();
-                trial.time(bench, proxy, add_to_set);
-                trial
-            })
-        });
-        each_second
-            .collect::<Vec<_>>()
-            .into_iter()
-            .map(|trial| trial.join().unwrap())
-            .collect::<Vec<_>>()
-    });
-    let share = (scan_seconds(bench) - scanned_before) / began.elapsed().as_secs_f64() * 100.0;
-    for trial in trials {
-        steady.millis.extend(trial.millis);
-        (steady.asked, steady.leaked) = (steady.asked + trial.asked, steady.leaked + trial.leaked);
-    }
-
     table(
         "From the start of a ban until the proxy refuses",
         &["", "Median, ms", "Worst, ms", "Sooner than Lua", "Banned requests served"],
@@ -143,7 +105,5 @@ pub fn run(bench: &Bench) {
     lua.print("nginx + Lua: `SADD` and a new tag", &lua);
     command.print("`sidegate ban add`", &lua);
     call.print("`AddBans` over gRPC", &lua);
-    quiet.print("One `SADD` after a quiet spell", &lua);
-    steady.print("One `SADD` every second", &lua);
-    println!("\nWith one `SADD` every second, scans took {share:.1}% of Redis's time.");
+    quiet.print("One `SADD` after a quiet spell, of a client that then keeps asking", &lua);
 }

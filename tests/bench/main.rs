@@ -10,6 +10,8 @@ mod lists;
 mod peers;
 mod scale;
 mod sessions;
+mod sets;
+mod writes;
 
 use sidegate_harness::process::allow_many_files;
 
@@ -17,11 +19,13 @@ use crate::peers::Bench;
 
 type Part = (&'static str, fn(&Bench));
 
-const PARTS: [Part; 10] = [
+const PARTS: [Part; 12] = [
     ("requests", cost::requests),
     ("protocols", cost::protocols),
     ("shapes", cost::shapes),
     ("bans", bans::run),
+    ("sets", sets::run),
+    ("writes", writes::run),
     ("calls", calls::run),
     ("fleet", fleet::run),
     ("sessions", sessions::run),
@@ -51,6 +55,12 @@ fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+fn percentile(values: &[f64], percent: usize) -> f64 {
+    let mut values = values.to_vec();
+    values.sort_by(f64::total_cmp);
+    values[(values.len() * percent).div_ceil(100) - 1]
 }
 
 fn table(title: &str, header: &[&str]) {

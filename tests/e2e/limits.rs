@@ -4,10 +4,12 @@ use std::thread;
 
 use sidegate_harness::{
     fleet::{Node, sidecar},
-    grpc,
+    grpc::{self, RUNTIME},
     http::Connection,
     wait::{eventually, throughout},
 };
+
+use sidegate_proto as pb;
 
 use crate::setup::{Site, limit};
 
@@ -195,14 +197,36 @@ fn proxies_are_never_banned_automatically_and_such_bans_are_bounded() {
         site.statuses([client; 2]);
         eventually("it is banned", || site.control.ok("ban export") == banned);
     }
+    site.control.run("status").expect(0, "max_auto_bans");
     site.statuses(["192.0.2.2"; 2]);
-    site.control.await_status("max_auto_bans");
-    assert_eq!(
-        site.control.metric("sidegate_control_bound_reached_total{bound=\"auto_bans\"}"),
-        1.0
-    );
+    eventually("the ban that has no room is counted", || {
+        site.control.metric("sidegate_control_bound_reached_total{bound=\"auto_bans\"}") == 1.0
+    });
     site.control.run("ban remove 192.0.2.1").expect(0, "Removed 1 ban");
     assert_eq!(site.control.ok("ban export"), "2001:db8::/64\n");
+    assert!(!site.control.ok("status").contains("max_auto_bans"));
+}
+
+#[test]
+fn refusals_that_are_reported_after_the_ban_was_lifted_count_for_nothing() {
+    let site = Site::new(&limit("rate = '1/d'\nban = { after = 1, within = '1h', for = '1h' }"));
+    site.control.ok("ban add 192.0.2.1");
+    let version = serde_json::from_value(site.control.json("status")["version"].clone()).unwrap();
+    let hello = pb::Hello { name: "late".to_owned(), ..Default::default() };
+    let (reports, _notices) = RUNTIME.block_on(grpc::greet(&site.control.url(), hello)).unwrap();
+    let send = |kind| RUNTIME.block_on(reports.send(pb::Report { kind: Some(kind) })).unwrap();
+    site.control.ok("ban remove 192.0.2.1 --no-wait");
+
+    send(pb::report::Kind::Ack(pb::Ack { version, ..Default::default() }));
+    let offence = |target: &str| pb::Offence {
+        limit: "test".to_owned(),
+        target: target.to_owned(),
+        count: 1,
+    };
+    let offences = ["192.0.2.1", "192.0.2.2"].map(offence).into();
+    send(pb::report::Kind::Usage(pb::Usage { offences, spent: Vec::new() }));
+    eventually("the report is taken", || site.statuses(["192.0.2.2"]) == [403]);
+    assert_eq!(site.control.ok("ban export"), "192.0.2.2\n");
 }
 
 #[test]

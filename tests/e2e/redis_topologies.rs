@@ -218,8 +218,22 @@ fn the_documented_acl_is_enough_and_only_commands_that_managed_services_take_are
         }
     }
     let ours = [
-        "AUTH", "HELLO", "EVAL", "GET", "SET", "PEXPIRE", "LINDEX", "LLEN", "LTRIM", "RPUSH",
-        "HSET", "HGETALL", "HDEL", "SCARD", "SSCAN",
+        "AUTH",
+        "HELLO",
+        "EVAL",
+        "GET",
+        "SET",
+        "PEXPIRE",
+        "LINDEX",
+        "LLEN",
+        "LTRIM",
+        "RPUSH",
+        "HSET",
+        "HGETALL",
+        "HDEL",
+        "SCARD",
+        "SSCAN",
+        "SMISMEMBER",
     ];
     let the_tests = ["CLIENT", "SADD", "SREM", "INCR", "INFO"];
     commands.retain(|command| {

@@ -156,3 +156,37 @@ fn any_client_can_use_a_standby_as_if_it_were_active() {
     ));
     pair.first.await_status(&format!("{} has a different config", pair.second.url()));
 }
+
+#[test]
+fn a_control_plane_that_is_no_longer_active_drops_the_problems_of_that_time() {
+    let redis = Redis::start();
+    let more = "[services.shop.sessions]\nkey = 'session:{id}'\nuser_field = 'user'\n\
+        [[blacklist.feeds]]\nname = 'gone'\nurl = '/nonexistent'\n";
+    let control =
+        control(&shop(&[free_address()], &format!("{more}{}{TAGGED_SET}", redis_at(&redis.url()))));
+    redis.call("ACL SETUSER default -smismember -scard -scan");
+    redis.call("FLUSHDB");
+    for problem in ["the feed gone failed", "cannot be read", "cannot scan the sessions"] {
+        control.await_status(problem);
+    }
+    redis.call("SET sidegate:{bans}:lease another");
+    eventually("none is left", || control.metric("sidegate_control_problems") == 0.0);
+}
+
+#[test]
+fn bans_are_served_before_the_dead_session_ids_are_read() {
+    let redis = Redis::start();
+    let fill = "for n = 1, 400000 do redis.call('ZADD', KEYS[1], 9e12, string.sub(redis.sha1hex(n), 1, 32) .. ':dead') end";
+    redis::cmd("EVAL")
+        .arg((fill, 1, "sidegate:{bans}:dead:v1:shop"))
+        .exec(&mut redis.connection())
+        .unwrap();
+    // It holds the lease at once, as after a clean stop of another.
+    redis.call("SET sidegate:{bans}:lease released");
+    let sessions = "[services.shop.sessions]\nkey = 'session:{id}'\nuser_field = 'user'\n";
+    let control =
+        control(&shop(&[free_address()], &format!("{sessions}{}", redis_at(&redis.url()))));
+    control.run("ban add 192.0.2.1").expect(0, "Added 1 ban");
+    assert_eq!(control.json("status")["watch_mode"], "");
+    control.await_status("Watch:");
+}

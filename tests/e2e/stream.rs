@@ -1,22 +1,17 @@
 //! The stream of versions from the control plane to the sidecars, and the snapshot on disk.
 
-use std::{fs, sync::atomic::Ordering::SeqCst};
+use std::{fs, process::Command, sync::atomic::Ordering::SeqCst};
 
 use sidegate_harness::{
     fleet::{Node, control, shop, sidecar},
-    grpc::{self, RUNTIME, StreamClients},
-    process::{Signal, allow_many_files, free_address, wrapped},
+    grpc::{self, RUNTIME, StreamClients, ipv6_addresses},
+    process::{Signal, allow_many_files, free_address, output, wrapped},
     relay::Relay,
     wait::{eventually, throughout},
 };
 use sidegate_proto as pb;
 
 use crate::setup::{Site, meanwhile, steady_client};
-
-/// 17 bytes each on the wire.
-fn ipv6_addresses(count: u32) -> Vec<String> {
-    (0..count).map(|number| format!("2001:db8::{:x}:{:x}", number >> 16, number & 0xffff)).collect()
-}
 
 fn behind_relay(control: &Node) -> (Relay, Node) {
     let relay = Relay::to(control.address);
@@ -282,6 +277,31 @@ fn a_sidecar_refuses_a_policy_that_makes_it_its_own_upstream() {
         assert_eq!(site.statuses(["192.0.2.1"]), [200]);
         site.reconfigure("");
     }
+}
+
+#[test]
+fn a_ban_overtakes_a_large_update_and_outlasts_a_restart_without_it() {
+    let mut site = Site::new("");
+    // The sidecar's next whole snapshot never reaches the disk, as nobody reads this pipe.
+    output(Command::new("mkfifo").arg(site.sidecar.snapshot_file().with_extension("new")));
+    let targets = ipv6_addresses(60_000);
+    fs::write(site.control.path("big"), targets.join("\n")).unwrap();
+    site.control.ok(&format!("ban import {} --no-wait", site.control.path("big").display()));
+    site.control.run("ban add 192.0.2.1").expect(0, "In force on 1 sidecar");
+    assert_eq!(site.statuses(["192.0.2.1"]), [403]);
+    // This one is in force only with the import, so it must not be reported before that is.
+    site.control.run(&format!("ban add {} --timeout 200ms", targets[0])).expect(3, "");
+
+    site.control.process.kill();
+    site.sidecar.restart();
+    assert_eq!(site.statuses(["192.0.2.1", &targets[1]]), [403, 200]);
+    fs::remove_file(site.sidecar.snapshot_file().with_extension("new")).unwrap();
+    site.control.restart();
+    site.control.await_ready();
+    site.control.run("ban remove 192.0.2.1 --timeout 30s").expect(0, "In force on 1 sidecar");
+    site.control.process.kill();
+    site.sidecar.restart();
+    assert_eq!(site.statuses(["192.0.2.1", &targets[1]]), [200, 403]);
 }
 
 #[test]

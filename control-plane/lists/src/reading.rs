@@ -121,7 +121,7 @@ impl Reading {
         allowed.sort_unstable();
         let mut bans = TargetSet::default();
         self.groups.values().flat_map(TargetSet::iter).for_each(|ban| bans.insert(ban));
-        let mut bans = bans.into_sorted().peekable();
+        let mut bans = bans.sorted().peekable();
         // Of the bans that start at or before a target, the one that ends last.
         let mut widest = None::<Target>;
         let mut found = Vec::new();

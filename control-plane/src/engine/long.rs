@@ -64,19 +64,25 @@ impl Engine {
         let running = tokio::spawn(async move {
             let _place = place;
             match &work {
-                Work::Change(change, kind) => self.store_and_merge(change, *kind, &work).await,
+                Work::Change(change, kind) => self.store_and_merge(&work, change, *kind).await,
                 _ => Ok(self.merge_aside(&work).await),
             }
         });
         running.await?
     }
 
-    async fn store_and_merge(&self, change: &Ledger, kind: Kind, work: &Work) -> Result<Arc<View>> {
+    async fn store_and_merge(&self, work: &Work, change: &Ledger, kind: Kind) -> Result<Arc<View>> {
         let pieces = block_in_place(|| codec::encode(change));
-        let has_redis = self.state.lock().await.journal.is_some();
+        let has_redis = self.era().await.is_some();
+        let mut stored_in = None;
         match kind {
-            Kind::Decision if has_redis => self.store_in_redis(&pieces, Write::Change).await?,
-            Kind::Decision => self.store_locally(&pieces, None).await?,
+            Kind::Decision if has_redis => {
+                stored_in = Some(self.store_in_redis(&pieces, Write::Change).await?)
+            }
+            Kind::Decision => {
+                let outcome = self.store_locally(&pieces, None).await;
+                self.state.lock().await.note_decision(outcome)?;
+            }
             Kind::Fact => {}
         }
         let view = self.merge_aside(work).await;
@@ -84,13 +90,17 @@ impl Engine {
             let outcome = self.store_locally(&pieces, None).await;
             self.state.lock().await.note_local(outcome);
         }
-        if kind == Kind::Fact
-            && has_redis
+        // Redis may have lost a decision before it was in the ledger, from which all else is restored.
+        if self.era().await != stored_in
             && self.store_in_redis(&pieces, Write::Repair).await.is_err()
         {
             self.state.lock().await.owe(change).await;
         }
         Ok(view)
+    }
+
+    async fn era(&self) -> Option<u64> {
+        self.state.lock().await.journal.as_ref().map(|journal| journal.era)
     }
 
     pub(super) async fn merge_aside(&self, work: &Work) -> Arc<View> {
@@ -110,8 +120,8 @@ impl Engine {
                 state.publish(draft.view, [draft.step]);
             }
         });
+        // The lock goes before `base`, which may be the last to hold the old lists.
         let view = state.view();
-        // Freeing what was replaced takes time too.
         drop(state);
         view
     }
@@ -135,12 +145,13 @@ impl Engine {
         Ok(())
     }
 
-    async fn store_in_redis(&self, pieces: &[Vec<u8>], kind: Write) -> Result<()> {
+    /// Returns the era in which it succeeded.
+    async fn store_in_redis(&self, pieces: &[Vec<u8>], kind: Write) -> Result<u64> {
         for _ in 0..ATTEMPTS {
-            let era = self.state.lock().await.journal.as_ref().map_or(0, |journal| journal.era);
+            let era = self.era().await.unwrap_or(0);
             match self.append_in_era(pieces, kind, era, None).await {
                 Err(error) if error.is::<Stale>() => self.catch_up().await?,
-                outcome => return outcome,
+                outcome => return outcome.map(|()| era),
             }
         }
         Err(Stale.into())

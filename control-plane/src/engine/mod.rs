@@ -29,7 +29,7 @@ use self::{
     state::State,
 };
 pub use self::{
-    queue::{Busy, FEW, Scope},
+    queue::{Busy, FEW, Reservation, Scope},
     steps::Transfer,
     turn::Turn,
     view::View,
@@ -109,6 +109,8 @@ impl Engine {
     }
 
     async fn start_turn(self: &Arc<Self>, place: Place) -> Turn {
+        // A long turn sees every change that has an earlier stamp.
+        let _alone = if place.is_long { Some(self.queue.pause_short_turns().await) } else { None };
         let mut stamp = self.stamp.lock().await;
         let view = self.view();
         *stamp = stamp_after(view.clock.max(*stamp));

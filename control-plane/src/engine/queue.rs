@@ -6,8 +6,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use sidegate_shared::target::Target;
-use tokio::sync::{Notify, OwnedRwLockReadGuard, OwnedSemaphorePermit, RwLock, Semaphore};
+use sidegate_shared::{table::Table, target::Target};
+use tokio::sync::{
+    Notify, OwnedRwLockReadGuard, OwnedSemaphorePermit, RwLock, RwLockWriteGuard, Semaphore,
+};
 
 /// The most targets of a short turn, and of all the short turns that one token has under way.
 pub const FEW: usize = 4096;
@@ -21,6 +23,15 @@ pub enum Scope {
     Targets(Vec<Target>),
     /// Takes a long turn.
     Anything,
+    /// Takes a long turn, and keeps these targets from short ones meanwhile.
+    Many(Reservation),
+}
+
+/// For a long change whose result depends on what the same targets have, and the other way round.
+pub struct Reservation {
+    pub targets: Arc<Table<()>>,
+    /// Otherwise it holds up only the changes of its own token, since another's are in other lists.
+    pub against_all: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -31,9 +42,10 @@ pub struct Busy;
 #[derive(Default)]
 pub struct Place {
     pub is_long: bool,
+    /// Dropped before the permits, which let the next long turn make its reservation.
+    claim: Option<Claim>,
     permits: Vec<OwnedSemaphorePermit>,
     _short: Option<OwnedRwLockReadGuard<()>>,
-    _claim: Option<Claim>,
 }
 
 pub struct Queue {
@@ -88,55 +100,94 @@ impl Queue {
         Place { _short: Some(self.short.clone().read_owned().await), ..Place::default() }
     }
 
-    /// Waits for the short turns that are under way, so that a long turn sees every change with an earlier stamp.
+    /// Waits for those that are under way, and lets no more start until the result is dropped.
+    pub async fn pause_short_turns(&self) -> RwLockWriteGuard<'_, ()> {
+        self.short.write().await
+    }
+
     pub async fn long_place(&self) -> Place {
-        let permits = Vec::from_iter(take(&self.long, 1).await);
-        drop(self.short.write().await);
-        Place { is_long: true, permits, ..Place::default() }
+        Place {
+            is_long: true,
+            permits: Vec::from_iter(take(&self.long, 1).await),
+            ..Place::default()
+        }
     }
 
     pub async fn caller_place(&self, token: &str, scope: Scope) -> Result<Place, Busy> {
         let caller = self.callers.lock().entry(token.to_owned()).or_default().clone();
-        let weight = if let Scope::Anything = scope { LONG_WEIGHT } else { 1 };
+        let weight = if let Scope::Targets(_) = scope { 1 } else { LONG_WEIGHT };
         let admission = caller.changes.clone().try_acquire_many_owned(weight).map_err(|_| Busy)?;
-        let mut permits = vec![admission];
         let mut place = match scope {
-            Scope::Anything => {
-                permits.extend(take(&caller.next_long, 1).await);
-                self.long_place().await
-            }
-            Scope::Targets(targets) => {
-                let _next = take(&caller.next_short, 1).await;
-                permits.extend(take(&caller.targets, targets.len().min(FEW)).await);
-                let claim = self.claimed.claim(targets).await;
-                Place { _claim: Some(claim), ..self.short_place().await }
+            Scope::Targets(targets) => self.place_for_few(&caller, token, targets).await,
+            Scope::Anything | Scope::Many(_) => {
+                let next = take(&caller.next_long, 1).await;
+                let mut place = self.long_place().await;
+                place.permits.extend(next);
+                if let Scope::Many(reservation) = scope {
+                    place.claim = Some(self.claimed.reserve(token, reservation));
+                }
+                place
             }
         };
-        place.permits.extend(permits);
+        place.permits.push(admission);
         Ok(place)
+    }
+
+    async fn place_for_few(&self, caller: &Caller, token: &str, targets: Vec<Target>) -> Place {
+        loop {
+            // Waiting for a long turn must not hold up the token's other changes.
+            self.claimed.until(|| !self.claimed.is_reserved(token, &targets)).await;
+            let _next = take(&caller.next_short, 1).await;
+            let permits = Vec::from_iter(take(&caller.targets, targets.len().min(FEW)).await);
+            let claim = self.claimed.claim(targets.clone()).await;
+            let place = Place { permits, claim: Some(claim), ..self.short_place().await };
+            if !self.claimed.is_reserved(token, &targets) {
+                return place;
+            }
+        }
     }
 }
 
 #[derive(Default)]
 struct Claimed {
     targets: Mutex<HashSet<Target>>,
+    /// With the token of the long turn that has it.
+    reserved: Mutex<Option<(String, Reservation)>>,
     freed: Notify,
 }
 
 struct Claim {
     claimed: Arc<Claimed>,
-    targets: Vec<Target>,
+    /// `None` for the reservation.
+    targets: Option<Vec<Target>>,
 }
 
 impl Claimed {
-    async fn claim(self: &Arc<Self>, targets: Vec<Target>) -> Claim {
+    async fn until(&self, condition: impl Fn() -> bool) {
         loop {
             let freed = self.freed.notified();
-            if self.try_claim(&targets) {
-                return Claim { claimed: self.clone(), targets };
+            if condition() {
+                return;
             }
             freed.await;
         }
+    }
+
+    async fn claim(self: &Arc<Self>, targets: Vec<Target>) -> Claim {
+        self.until(|| self.try_claim(&targets)).await;
+        Claim { claimed: self.clone(), targets: Some(targets) }
+    }
+
+    fn reserve(self: &Arc<Self>, token: &str, reservation: Reservation) -> Claim {
+        *self.reserved.lock() = Some((token.to_owned(), reservation));
+        Claim { claimed: self.clone(), targets: None }
+    }
+
+    fn is_reserved(&self, token: &str, targets: &[Target]) -> bool {
+        self.reserved.lock().as_ref().is_some_and(|(owner, reservation)| {
+            (reservation.against_all || owner == token)
+                && targets.iter().any(|&target| reservation.targets.get(target).is_some())
+        })
     }
 
     fn try_claim(&self, targets: &[Target]) -> bool {
@@ -151,9 +202,14 @@ impl Claimed {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let mut claimed = self.claimed.targets.lock();
-        for target in &self.targets {
-            claimed.remove(target);
+        match &self.targets {
+            Some(targets) => {
+                let mut claimed = self.claimed.targets.lock();
+                for target in targets {
+                    claimed.remove(target);
+                }
+            }
+            None => *self.claimed.reserved.lock() = None,
         }
         self.claimed.freed.notify_waiters();
     }
@@ -184,13 +240,20 @@ mod tests {
     }
 
     #[test]
-    fn a_long_turn_waits_for_earlier_short_ones_and_holds_up_no_later_one() {
-        let queue = Queue::default();
-        let at_once = |scope| queue.caller_place("admin", scope).now_or_never();
-        let short = at_once(one(1));
-        assert!(at_once(Scope::Anything).is_none());
-        drop(short);
-        let _long = at_once(Scope::Anything).unwrap().unwrap();
-        assert!(at_once(Scope::Anything).is_none() && at_once(one(1)).is_some());
+    fn a_long_turn_holds_up_only_long_ones_and_those_that_depend_on_its_targets() {
+        for against_all in [false, true] {
+            let queue = Queue::default();
+            let at_once = |token, scope| queue.caller_place(token, scope).now_or_never();
+            let targets = Arc::new([Target::V4(1, 1)].into_iter().collect());
+            let long = at_once("admin", Scope::Many(Reservation { targets, against_all }));
+            let mut same = Box::pin(queue.caller_place("admin", one(1)));
+            assert!((&mut same).now_or_never().is_none());
+            assert!(
+                at_once("jail", Scope::Anything).is_none() && at_once("admin", one(2)).is_some()
+            );
+            assert_eq!(at_once("jail", one(1)).is_none(), against_all);
+            drop(long);
+            assert!(same.now_or_never().is_some());
+        }
     }
 }

@@ -114,6 +114,14 @@ impl State {
         }
     }
 
+    /// For a decision that has only the embedded store. If it fails, the copy is not behind, since it did not happen.
+    pub fn note_decision(&mut self, outcome: Result<()>) -> Result<()> {
+        if !self.local_behind {
+            self.local_problem.track("the last change was refused", outcome.as_ref());
+        }
+        outcome
+    }
+
     /// Fails only for a decision.
     pub async fn commit(&mut self, change: &Ledger, kind: Kind) -> Result<()> {
         if kind == Kind::Fact {
@@ -124,7 +132,8 @@ impl State {
             block_in_place(|| self.adopt(change));
         } else {
             block_in_place(|| {
-                self.local.append(&codec::encode(change), None)?;
+                let outcome = self.local.append(&codec::encode(change), None);
+                self.note_decision(outcome)?;
                 anyhow::Ok(self.merge(change))
             })?;
         }

@@ -18,7 +18,6 @@ pub struct Turn {
 }
 
 impl Turn {
-    /// Short turns may change the same targets while a long one runs. Theirs are the later stamps.
     pub fn is_long(&self) -> bool {
         self.place.is_long
     }

@@ -126,15 +126,17 @@ impl BanSender<'_> {
     ) -> Result<Infallible, Status> {
         self.registration.update(|member| member.ahead_from = Some(sent.clone()));
         let mut views = self.views.clone();
-        while let Some(ahead) = view.bans_ahead(&sent) {
+        loop {
             if view.version.as_ref() == Some(&sent) {
                 let Ok(next) = views.wait_for(|view| view.version.as_ref() != Some(&sent)).await
                 else {
                     break;
                 };
                 view = next.clone();
-            } else {
-                sent = ahead.version.clone().unwrap_or(sent);
+            }
+            let Some(ahead) = view.bans_ahead(&sent) else { break };
+            sent = ahead.version.clone().unwrap_or(sent);
+            if !ahead.entries.is_empty() {
                 self.outbox.send(notice::Kind::Ahead(ahead)).await?;
             }
         }

@@ -56,12 +56,12 @@ impl Record {
 
 /// Each target of a list that was read, with the record for its label. Of two for one target, the longer is kept.
 pub fn longest_of_each(
-    groups: BTreeMap<Label, TargetSet>,
+    mut groups: BTreeMap<Label, TargetSet>,
     record: impl Fn(Label) -> Record,
 ) -> Table<Arc<Record>> {
-    let entries = groups.into_iter().map(|(label, targets)| {
-        let record = Arc::new(record(label));
-        targets.into_sorted().map(move |target| (target, record.clone()))
+    let entries = groups.iter_mut().map(|(label, targets)| {
+        let record = Arc::new(record(label.clone()));
+        targets.sorted().map(move |target| (target, record.clone()))
     });
     Table::from_sorted(
         entries.kmerge_by(|a, b| (a.0, Reverse(a.1.expires)) < (b.0, Reverse(b.1.expires))),

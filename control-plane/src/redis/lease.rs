@@ -29,7 +29,7 @@ elseif holder == ARGV[3] or (not holder and ARGV[4] == '1') then
   redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
   holder = ARGV[1]
 end
-local last = redis.pcall('LINDEX', KEYS[2], -1)
+local last = KEYS[2] and redis.pcall('LINDEX', KEYS[2], -1)
 if type(last) ~= 'string' then return {holder, 0, ''} end
 return {holder, redis.call('LLEN', KEYS[2]), string.sub(last, 1, 16)}
 ";
@@ -84,11 +84,15 @@ pub async fn keep(
 ) {
     let link = &group.link;
     let mut held_last = false;
+    let mut was_answered = false;
     let mut vacant_since = None::<Instant>;
     loop {
         let asked = Instant::now();
         let may_take = held_last || vacant_since.is_some_and(|since| since.elapsed() >= HEAD_START);
-        let mut claim = script(CLAIM, &[&link.own_key("lease"), &link.own_key("journal")]);
+        // A cluster refuses a script with two keys while their slot is moving, which must not cost the lease.
+        let keys = ["lease", "journal"].map(|name| link.own_key(name));
+        let mut claim =
+            script(CLAIM, &[keys[0].as_str(), &keys[1]][..1 + usize::from(was_answered)]);
         claim.arg(&group.name).arg(LEASE.as_millis() as u64).arg(RELEASED).arg(u8::from(may_take));
         let answer = link.query::<(Option<String>, usize, Vec<u8>)>(&claim).await;
         vacant_since = matches!(answer, Ok((None, ..))).then(|| vacant_since.unwrap_or(asked));
@@ -112,7 +116,7 @@ pub async fn keep(
             let old = std::mem::replace(lease, new);
             old != *lease && !(old.is_held() && lease.is_held())
         });
-        let was_answered =
+        was_answered =
             problem.track("cannot use Redis, so nothing can be changed", answer).is_some();
         tokio::time::sleep(if held_last && was_answered { RENEW_EVERY } else { ASK_EVERY }).await;
     }

@@ -87,16 +87,22 @@ pub struct Interest {
 pub struct Pushes {
     interests: Vec<Interest>,
     mode: Mutex<Mode>,
+    is_cut: AtomicBool,
     connections: Mutex<Vec<MultiplexedConnection>>,
 }
 
 impl Pushes {
     pub fn new(interests: Vec<Interest>) -> Self {
-        Self { interests, mode: Mutex::default(), connections: Mutex::default() }
+        Self {
+            interests,
+            mode: Mutex::default(),
+            is_cut: AtomicBool::new(false),
+            connections: Mutex::default(),
+        }
     }
 
     pub fn mode(&self) -> Mode {
-        *self.mode.lock()
+        if self.is_cut.load(Relaxed) { Mode::Polling } else { *self.mode.lock() }
     }
 
     /// Returns once every push that Redis had sent before the call is delivered.
@@ -134,11 +140,14 @@ impl Pushes {
             weakest = weakest.min(mode);
         }
         self.interests.iter().for_each(|interest| interest.subscription.doubt());
+        self.is_cut.store(false, Relaxed);
         *self.connections.lock() = connections;
         *self.mode.lock() = weakest;
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             self.flush().await?;
+            // One that was closed earlier may have said so only now.
+            self.is_cut.store(false, Relaxed);
             ensure!(
                 addresses(&link.primaries().await?) == addresses(&primaries),
                 "the primaries changed"
@@ -210,6 +219,8 @@ impl Pushes {
                 .splitn(2, |&byte| byte == b':')
                 .skip(1)
                 .for_each(|key| self.key_written(key)),
+            // Polling takes over at once, though the listener finds out only at its next round.
+            (PushKind::Disconnection, _) => self.is_cut.store(true, Relaxed),
             _ => {}
         }
     }

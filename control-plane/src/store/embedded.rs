@@ -113,8 +113,10 @@ impl Embedded {
 
     /// Adds the pieces, and drops those before a mark, all together or not at all.
     pub fn append(&mut self, pieces: &[Vec<u8>], drop_before: Option<Mark>) -> Result<()> {
+        let end = self.end;
         self.end = self.change(|table| {
-            let next = table.last()?.map_or(0, |(position, _)| position.value() + 1);
+            // A position is never used twice, since a mark may name one whose piece was discarded.
+            let next = table.last()?.map_or(0, |(position, _)| position.value() + 1).max(end);
             for (position, piece) in (next..).zip(pieces) {
                 table.insert(position, piece.as_slice())?;
             }
@@ -156,5 +158,26 @@ impl Embedded {
                 false => error,
             })
             .with_context(|| format!("cannot write to {}", self.path.display()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ledger::Topic;
+
+    #[test]
+    fn a_rewrite_after_a_write_that_was_given_up_keeps_everything() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut ledger = Ledger::default();
+        ledger.notes.set(Topic::Store, "id", 1, Some("x".repeat(1000)));
+        let (mut store, _) = Embedded::open(folder.path()).unwrap();
+        let begun = store.mark();
+        let unfinished = codec::encode(&ledger);
+        store.append(&unfinished[..4], None).unwrap();
+        store.discard(&unfinished[0], begun).unwrap();
+        store.append(&codec::encode(&ledger), Some(store.mark())).unwrap();
+        drop(store);
+        assert_eq!(Embedded::open(folder.path()).unwrap().1.notes, ledger.notes);
     }
 }

@@ -1,83 +1,69 @@
 //! Bans that overtook a large update. They hold beside the snapshot until that has caught up with them.
 
-use sidegate_proto::Version;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use sidegate_proto::{self as pb, Version};
 use sidegate_shared::{
-    blacklist::{Blacklist, Delta, LAYERS, combined},
-    table::Table,
-    update::Versioned,
+    blacklist::{Delta, combined},
+    update::{Assembly, Versioned},
 };
 
-#[derive(Default)]
-pub struct Ahead {
-    /// Oldest first.
-    deltas: Vec<(Version, Delta)>,
-    /// All of them together, for the disk.
-    whole: Blacklist,
+/// One notice.
+pub struct BansAhead {
+    pub notice: pb::Ahead,
+    pub version: Version,
+    pub delta: Delta,
 }
 
-fn is_beyond(version: &Version, held: &Version) -> bool {
-    version.store == held.store && !held.includes(version)
+impl TryFrom<pb::Ahead> for BansAhead {
+    type Error = anyhow::Error;
+
+    fn try_from(notice: pb::Ahead) -> Result<Self> {
+        let mut assembly = Assembly::default();
+        assembly.push(&notice.entries)?;
+        let version = notice.version.clone().context("some bans have no version")?;
+        Ok(Self { notice, version, delta: assembly.finish() })
+    }
 }
 
-impl Ahead {
-    /// From what `push` returned last.
-    pub fn restored(Versioned { version, blacklist }: Versioned) -> Self {
-        let delta = LAYERS.map(|layer| {
-            let entries = blacklist.layer(layer).iter();
-            Table::from_sorted(entries.map(|(target, &expiry)| (target, Some(expiry))))
-        });
-        Self { deltas: vec![(version, delta)], whole: blacklist }
+impl BansAhead {
+    pub fn is_beyond(&self, held: &Version) -> bool {
+        self.version.store == held.store && !held.includes(&self.version)
     }
+}
 
-    /// Returns what has to be on disk beside the snapshot that is there, whose version is `saved`.
-    pub fn push(&mut self, version: Version, delta: Delta, saved: Option<&Version>) -> Versioned {
-        let count = self.deltas.len();
-        self.deltas.retain(|(version, _)| saved.is_none_or(|saved| is_beyond(version, saved)));
-        if self.deltas.len() < count {
-            self.whole =
-                Blacklist::default().apply(&combined(self.deltas.iter().map(|(_, delta)| delta)));
-        }
-        self.whole = self.whole.apply(&delta);
-        self.deltas.push((version.clone(), delta));
-        Versioned { version, blacklist: self.whole.clone() }
-    }
+/// Oldest first.
+pub type Ahead = Vec<Arc<BansAhead>>;
 
-    /// A snapshot's bans, with those that are still ahead of it.
-    pub fn beside(&self, bans: &Versioned) -> Versioned {
-        // They are in order, so the usual case takes one comparison.
-        let ahead = self.deltas.iter().rev();
-        let count = ahead.take_while(|(version, _)| is_beyond(version, &bans.version)).count();
-        let deltas = self.deltas[self.deltas.len() - count..].iter().map(|(_, delta)| delta);
-        Versioned {
-            version: bans.version.clone(),
-            blacklist: bans.blacklist.apply(&combined(deltas)),
-        }
-    }
+/// A snapshot's bans, with those that are still ahead of it.
+pub fn beside(bans: &Versioned, ahead: &Ahead) -> Versioned {
+    let beyond = ahead.iter().filter(|ahead| ahead.is_beyond(&bans.version));
+    let blacklist = bans.blacklist.apply(&combined(beyond.map(|ahead| &ahead.delta)));
+    Versioned { version: bans.version.clone(), blacklist }
 }
 
 #[cfg(test)]
 mod tests {
-    use sidegate_shared::{blacklist::Layer, target::Target, time::Expiry};
+    use sidegate_shared::blacklist::{Blacklist, Layer};
 
     use super::*;
 
     #[test]
-    fn a_ban_holds_until_the_snapshot_includes_it_and_stays_on_disk_until_that_is_saved() {
-        let version = |sequence| Version { store: "a".to_owned(), epoch: 1, sequence };
-        let ban = |n| {
-            let entries = Table::from_sorted([(Target::V4(n, n), Some(Expiry::NEVER))]);
-            [entries, Table::default(), Table::default()]
+    fn a_ban_holds_until_a_snapshot_includes_it_or_is_of_another_store() {
+        let version =
+            |store: &str, sequence| Version { store: store.to_owned(), epoch: 1, sequence };
+        let ban = |sequence: u8| {
+            let targets = vec![0, 192, 0, 2, sequence].into();
+            let entries = vec![pb::Entries { targets, ..Default::default() }];
+            let notice = pb::Ahead { entries, version: Some(version("a", sequence.into())) };
+            Arc::new(notice.try_into().unwrap())
         };
-        let count = |bans: Versioned| bans.blacklist.layer(Layer::Ban).len();
-        let beside = |ahead: &Ahead, version| {
-            count(ahead.beside(&Versioned { version, blacklist: Blacklist::default() }))
+        let count = |(store, sequence)| {
+            let held =
+                Versioned { version: version(store, sequence), blacklist: Blacklist::default() };
+            beside(&held, &vec![ban(3), ban(5)]).blacklist.layer(Layer::Ban).len()
         };
-        let mut ahead = Ahead::default();
-        ahead.push(version(3), ban(1), Some(&version(1)));
-        assert_eq!(count(ahead.push(version(5), ban(2), Some(&version(2)))), 2);
-        assert_eq!([2, 3, 5].map(|sequence| beside(&ahead, version(sequence))), [2, 1, 0]);
-        assert_eq!(beside(&ahead, Version { store: "b".to_owned(), ..version(1) }), 0);
-        let on_disk = ahead.push(version(6), ban(3), Some(&version(4)));
-        assert_eq!(beside(&Ahead::restored(on_disk), version(4)), 2);
+        assert_eq!([("a", 2), ("a", 3), ("a", 5), ("b", 2)].map(count), [2, 1, 0, 0]);
     }
 }

@@ -9,13 +9,17 @@ use std::{
 use anyhow::{Context, Result};
 
 use sidegate_proto as pb;
-use sidegate_shared::{blacklist::Delta, policy::Service, update::Versioned};
+use sidegate_shared::{policy::Service, update::Versioned};
 use tokio::{
     sync::{Mutex, Notify},
     time::timeout,
 };
 
-use super::{ahead::Ahead, disk::Stored, saver::Savers};
+use super::{
+    ahead::{self, Ahead, BansAhead},
+    disk::{self, Content, Stored},
+    saver::Savers,
+};
 use crate::{
     decide::{Rules, limits::Limit},
     sessions::{Gate, handover::Holdings},
@@ -65,24 +69,32 @@ impl Installer {
     }
 
     /// Puts in force what was read from disk.
-    pub async fn restore(&self, stored: Stored, ahead: Option<Versioned>) -> Result<()> {
+    pub async fn restore(&self, stored: Stored, mut ahead: Ahead) -> Result<()> {
         let state = &mut *self.state.lock().await;
-        state.ahead = ahead.map_or_default(Ahead::restored);
+        ahead.retain(|ahead| ahead.is_beyond(&stored.bans.version));
+        state.ahead = ahead;
         self.swap(state, stored.bans, Some(stored.policy)).await.map(drop)
     }
 
     /// Puts in force bans that have overtaken a large update, and starts saving them.
-    pub async fn install_ahead(&self, version: pb::Version, delta: Delta) {
+    pub async fn install_ahead(&self, bans: BansAhead) {
         let state = &mut *self.state.lock().await;
-        let Some(snapshot) = self.sidecar.snapshot.load_full() else { return };
-        if !snapshot.bans.version.includes(&version) {
-            let blacklist = snapshot.bans.blacklist.apply(&delta);
+        if let Some(snapshot) = self.sidecar.snapshot.load_full()
+            && bans.is_beyond(&snapshot.bans.version)
+        {
+            let blacklist = snapshot.bans.blacklist.apply(&bans.delta);
             self.enforce(Versioned { blacklist, ..snapshot.bans.clone() }, snapshot.policy.clone());
         }
-        let saved = self.savers.snapshot.saved.borrow().clone();
-        let saved = saved.version.filter(|_| !saved.unsaved);
-        let bans = state.ahead.push(version, delta, saved.as_ref());
-        self.savers.ahead.save(Stored { bans, policy: pb::Policy::default() }, String::new(), None);
+        // Earlier ones stay in the file until the snapshot that includes them is on disk too.
+        let count = state.ahead.len();
+        if let Some(saved) = &self.savers.snapshot.saved.borrow().version {
+            state.ahead.retain(|ahead| ahead.is_beyond(saved));
+        }
+        let mut frame = Vec::new();
+        disk::frame(&bans.notice, &mut frame);
+        let frames = (state.ahead.len() == count).then_some(frame);
+        state.ahead.push(Arc::new(bans));
+        self.savers.ahead.save(Content::Ahead(state.ahead.clone()), String::new(), frames);
     }
 
     /// Puts an update in force, and starts saving it. `frames` are its messages, if they can be appended to the file.
@@ -98,7 +110,7 @@ impl Installer {
         let policy_error = state.policy_error();
         // A policy that was refused must not reach the disk.
         let frames = frames.filter(|_| !has_policy || policy_error.is_empty());
-        self.savers.snapshot.save(stored, policy_error, frames);
+        self.savers.snapshot.save(Content::Snapshot(stored), policy_error, frames);
         Ok(())
     }
 
@@ -138,7 +150,7 @@ impl Installer {
     }
 
     fn publish(&self, state: &mut State, stored: Stored, policy: Arc<Policy>) -> Stored {
-        self.enforce(state.ahead.beside(&stored.bans), policy);
+        self.enforce(ahead::beside(&stored.bans, &state.ahead), policy);
         state.in_force.insert(stored).clone()
     }
 
@@ -192,7 +204,8 @@ impl Installer {
         if let Ok(policy) = self.assemble(&mut state.directory, &stored, service) {
             tracing::info!("the service's policy can be used now");
             state.refused = None;
-            self.savers.snapshot.save(self.publish(state, stored, policy), String::new(), None);
+            let stored = self.publish(state, stored, policy);
+            self.savers.snapshot.save(Content::Snapshot(stored), String::new(), None);
             self.sidecar.problems.set("stored snapshot", None);
         }
     }

@@ -7,8 +7,8 @@ use std::sync::{
 
 use anyhow::{Context, Result, anyhow, bail};
 use sidegate_proto::{
-    Ahead, Nack, Notice, Report, SILENCE, Seal, SessionAck, SessionUpdate, Update,
-    connect::describe, notice, report,
+    Nack, Notice, Report, SILENCE, Seal, SessionAck, SessionUpdate, Update, connect::describe,
+    notice, report,
 };
 use sidegate_shared::{
     pardon::Pardoned,
@@ -126,7 +126,9 @@ impl<'a> Receiver<'a> {
                         let _ = whole.send(update).await;
                     }
                 }
-                Some(notice::Kind::Ahead(ahead)) => self.take_ahead(ahead).await?,
+                Some(notice::Kind::Ahead(ahead)) => {
+                    self.installer.install_ahead(ahead.try_into()?).await
+                }
                 Some(notice::Kind::Heartbeat(heartbeat)) => {
                     progress.sidecars = heartbeat.sidecars;
                     if let Some(time_ms) = heartbeat.time_ms {
@@ -161,14 +163,6 @@ impl<'a> Receiver<'a> {
             format!("its clock is {deviation} the control plane's: set the wrong one right")
         });
         self.sidecar.problems.set("clock", problem);
-    }
-
-    async fn take_ahead(&self, ahead: Ahead) -> Result<()> {
-        let mut assembly = Assembly::default();
-        assembly.push(&ahead.entries)?;
-        let version = ahead.version.context("it sent bans with no version")?;
-        self.installer.install_ahead(version, assembly.finish()).await;
-        Ok(())
     }
 
     /// An error starts the stream again, which brings all sessions anew. If even those cannot be used, the stream goes on for the bans.

@@ -11,7 +11,7 @@ use sidegate_proto::Ack;
 use sidegate_shared::problems::Problems;
 use tokio::sync::{Notify, watch};
 
-use super::disk::{self, Stored};
+use super::disk::{self, Content};
 
 /// Past this many bytes of deltas, the file is written anew.
 pub const MAX_APPENDED: usize = 512 << 10;
@@ -54,9 +54,9 @@ pub struct Saver {
 }
 
 struct Pending {
-    stored: Stored,
+    content: Content,
     policy_error: String,
-    /// The deltas that lead from the file to `stored`, unless it has to be written whole.
+    /// The deltas that lead from the file to `content`, unless it has to be written whole.
     frames: Option<Vec<u8>>,
 }
 
@@ -79,7 +79,7 @@ impl Saver {
         }
     }
 
-    pub fn save(&self, stored: Stored, policy_error: String, frames: Option<Vec<u8>>) {
+    pub fn save(&self, content: Content, policy_error: String, frames: Option<Vec<u8>>) {
         let mut pending = self.pending.lock();
         let frames = match pending.take() {
             Some(earlier) => earlier.frames.zip(frames).map(|(mut earlier, later)| {
@@ -89,7 +89,7 @@ impl Saver {
             None => frames,
         };
         *pending = Some(Pending {
-            stored,
+            content,
             policy_error,
             frames: frames.filter(|frames| frames.len() <= MAX_APPENDED),
         });
@@ -108,7 +108,7 @@ impl Saver {
                 None => self.wake.notified().await,
             }
             let Some(pending) = self.pending.lock().take().or(owed.take()) else { continue };
-            let version = Some(pending.stored.bans.version.clone());
+            let version = pending.content.version();
             let policy_error = pending.policy_error.clone();
             let saver = self.clone();
             let problems = problems.clone();
@@ -131,7 +131,7 @@ impl Saver {
             (Some((file, appended)), Some(frames)) if appended + frames.len() <= MAX_APPENDED => {
                 disk::append(&file, frames).map(|()| (file, appended + frames.len()))
             }
-            _ => disk::rewrite(&self.path, &pending.stored).map(|file| (file, 0)),
+            _ => disk::rewrite(&self.path, &pending.content).map(|file| (file, 0)),
         };
         let summary = format!(
             "cannot write {}, so a restart without the control plane would miss recent bans",

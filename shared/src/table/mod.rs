@@ -355,14 +355,15 @@ impl TargetSet {
     }
 
     /// With repeats.
-    pub fn into_sorted(mut self) -> impl Iterator<Item = Target> {
+    pub fn sorted(&mut self) -> impl Iterator<Item = Target> {
         self.v4_addresses.sort_unstable();
         self.others.sort_unstable();
-        self.v4_addresses.into_iter().map(|address| Target::V4(address, address)).merge(self.others)
+        let addresses = self.v4_addresses.iter().map(|&address| Target::V4(address, address));
+        addresses.merge(self.others.iter().copied())
     }
 
-    pub fn into_table(self) -> Table<()> {
-        Table::from_sorted(self.into_sorted().map(|target| (target, ())))
+    pub fn into_table(mut self) -> Table<()> {
+        Table::from_sorted(self.sorted().map(|target| (target, ())))
     }
 }
 

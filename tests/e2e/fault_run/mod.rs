@@ -7,7 +7,10 @@ mod rig;
 
 use std::{
     net::SocketAddr,
-    sync::Mutex,
+    sync::{
+        Mutex,
+        atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst},
+    },
     time::{Duration, Instant},
 };
 
@@ -26,6 +29,7 @@ use self::{
 use crate::setup::meanwhile;
 
 const NEVER_BANNED: &str = "192.0.2.2";
+const WRITERS: usize = 4;
 
 fn new_history() -> Mutex<History> {
     let now = Instant::now();
@@ -41,7 +45,7 @@ fn new_history() -> Mutex<History> {
 
 /// One attempt, with no retry, so that the history has every call that could take effect.
 fn change(history: &Mutex<History>, url: &str, client: &str, banned: bool) -> Said {
-    let (began, mut admin) = (Instant::now(), grpc::admin(url, ADMIN_TOKEN));
+    let mut admin = grpc::admin(url, ADMIN_TOKEN);
     let (targets, wait) =
         (vec![client.to_owned()], Some(pb::Wait { skip: false, timeout: "300ms".to_owned() }));
     let call = async {
@@ -64,9 +68,18 @@ fn change(history: &Mutex<History>, url: &str, client: &str, banned: bool) -> Sa
             }
         }
     };
-    let said = match RUNTIME
-        .block_on(async { tokio::time::timeout(Duration::from_secs(1), call).await })
-    {
+    record(history, client, banned, Duration::from_secs(1), call)
+}
+
+fn record(
+    history: &Mutex<History>,
+    client: &str,
+    banned: bool,
+    patience: Duration,
+    call: impl Future<Output = Option<pb::Enforcement>>,
+) -> Said {
+    let began = Instant::now();
+    let said = match RUNTIME.block_on(async { tokio::time::timeout(patience, call).await }) {
         // The control plane's own word is what is checked, so a sidecar that it forgot shows up as a violation.
         Ok(Some(enforcement)) if enforcement.lagging.is_empty() => Said::Enforced,
         Ok(Some(_)) => Said::Stored,
@@ -80,6 +93,37 @@ fn change(history: &Mutex<History>, url: &str, client: &str, banned: bool) -> Sa
         said,
     });
     said
+}
+
+/// Imports lists that are stored in several pieces, and are large enough for other bans to overtake them.
+///
+/// A list whose call failed may still arrive after the next. So only the filler is swapped, and a client that the history follows is added.
+fn importer(history: &Mutex<History>, urls: &[String; 2]) -> impl FnMut() {
+    let filler = grpc::ipv6_addresses(40_000);
+    let mut round = 0;
+    move || {
+        round += 1;
+        let replace = round % 2 == 0;
+        let client = grpc::addresses((1 << 28) + round..(1 << 28) + round + 1).remove(0);
+        let mut targets = filler[round as usize / 2 % 2 * 20_000..][..20_000].to_vec();
+        targets.extend((!replace).then(|| client.clone()));
+        let request = pb::ImportRequest {
+            list: if replace { "swapped" } else { "growing" }.to_owned(),
+            replace,
+            include_private: true,
+            duration: if replace { format!("{round}d") } else { "1h".to_owned() },
+            targets,
+            wait: Some(pb::Wait { skip: false, timeout: "1s".to_owned() }),
+            ..Default::default()
+        };
+        let mut admin = grpc::admin(&urls[round as usize / 4 % 2], ADMIN_TOKEN);
+        let call = async {
+            admin.import_bans(tokio_stream::iter([request])).await.ok()?.into_inner().enforcement
+        };
+        let swaps = Mutex::default();
+        record(if replace { &swaps } else { history }, &client, true, Duration::from_secs(4), call);
+        std::thread::sleep(Duration::from_secs(1));
+    }
 }
 
 fn probe(
@@ -122,8 +166,13 @@ fn the_promises_hold_under_faults() {
     let (sidecars, urls) =
         (&rig.addresses(), &rig.controls.each_ref().map(|control| control.url()));
 
+    let writers = AtomicU32::new(0);
     let operator = || {
-        let (mut random, mut banned, mut next) = (Rng::with_seed(seed), Vec::new(), 0);
+        // Each has clients of its own, so that the history has one order for each client.
+        let writer = writers.fetch_add(1, SeqCst);
+        let mut random = Rng::with_seed(seed + 100 * u64::from(writer));
+        let mut banned = Vec::new();
+        let mut next = writer << 20;
         move || {
             let url = &urls[random.usize(..2)];
             // A client whose ban had an unknown outcome is left alone, since that call may still arrive.
@@ -138,12 +187,12 @@ fn the_promises_hold_under_faults() {
                         .filter(|client| change(history, url, client, true) != Said::Unknown),
                 );
             }
-            std::thread::sleep(Duration::from_millis(30));
+            std::thread::sleep(Duration::from_millis(random.u64(..120)));
         }
     };
-    let visitors = std::sync::atomic::AtomicUsize::new(0);
+    let visitors = AtomicUsize::new(0);
     let visitor = || {
-        let sidecar = visitors.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+        let sidecar = visitors.fetch_add(1, SeqCst);
         let mut random = Rng::with_seed(seed + 1 + sidecar as u64);
         move || {
             let recent = {
@@ -168,22 +217,24 @@ fn the_promises_hold_under_faults() {
     };
     let is_enough = |(enforced, decisive)| enforced > 20 && decisive > 1000;
     let mut random = Rng::with_seed(seed);
-    meanwhile(1, operator, || {
-        meanwhile(SIDECARS, visitor, || {
-            // A slow machine gets less done in a round, and so runs more of them.
-            for _ in (0..rounds + 4).take_while(|&round| round < rounds || !is_enough(evidence())) {
-                let mut faults = <Fault as strum::VariantArray>::VARIANTS.to_vec();
-                random.shuffle(&mut faults);
-                for fault in faults {
-                    let (sidecar, lasting) =
-                        (random.usize(..SIDECARS), Duration::from_millis(random.u64(500..6000)));
-                    println!("{:?} {fault:?} for {lasting:?}, sidecar {sidecar}", Instant::now());
-                    let outage = rig.inflict(fault, sidecar, lasting);
-                    history.lock().unwrap().outages.extend(outage);
-                    std::thread::sleep(Duration::from_millis(random.u64(500..2000)));
-                }
+    let mut inflict_faults = || {
+        // A slow machine gets less done in a round, and so runs more of them.
+        for _ in (0..rounds + 4).take_while(|&round| round < rounds || !is_enough(evidence())) {
+            let mut faults = <Fault as strum::VariantArray>::VARIANTS.to_vec();
+            random.shuffle(&mut faults);
+            for fault in faults {
+                let (sidecar, lasting) =
+                    (random.usize(..SIDECARS), Duration::from_millis(random.u64(500..6000)));
+                println!("{:?} {fault:?} for {lasting:?}, sidecar {sidecar}", Instant::now());
+                let outage = rig.inflict(fault, sidecar, lasting);
+                history.lock().unwrap().outages.extend(outage);
+                std::thread::sleep(Duration::from_millis(random.u64(500..2000)));
             }
-        });
+        }
+    };
+    let importer = || importer(history, urls);
+    meanwhile(WRITERS, operator, || {
+        meanwhile(1, importer, || meanwhile(SIDECARS, visitor, &mut inflict_faults));
     });
     rig.converge();
     probe_everything(history, &rig);

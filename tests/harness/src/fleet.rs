@@ -1,6 +1,7 @@
 //! Runs the real `sidegate` binary: control planes, sidecars and commands.
 
 use std::{
+    cell::RefCell,
     fs,
     net::SocketAddr,
     path::{Path, PathBuf},
@@ -21,9 +22,22 @@ use crate::{
 pub const ADMIN_TOKEN: &str = "admin-token-for-tests";
 pub const PROXY_TOKEN: &str = "proxy-token-for-tests";
 
+thread_local! {
+    static OTHER_BINARY: RefCell<Option<PathBuf>> = const { RefCell::new(None) };
+}
+
+/// Has `work` start this binary wherever it would start Cargo's.
+pub fn with_binary<T>(binary: Option<PathBuf>, work: impl FnOnce() -> T) -> T {
+    OTHER_BINARY.set(binary);
+    let outcome = work();
+    OTHER_BINARY.set(None);
+    outcome
+}
+
 /// The binary that Cargo built for the running test, with none of the caller's `SIDEGATE_*` variables.
 pub fn sidegate() -> Command {
-    let binary = std::env::var_os("CARGO_BIN_EXE_sidegate");
+    let binary = OTHER_BINARY.with_borrow(Clone::clone);
+    let binary = binary.or_else(|| std::env::var_os("CARGO_BIN_EXE_sidegate").map(PathBuf::from));
     let mut command = Command::new(binary.expect("Cargo names the binary, so run this through it"));
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("SIDEGATE_")) {
         command.env_remove(name);

@@ -73,6 +73,11 @@ pub fn addresses(numbers: std::ops::Range<u32>) -> Vec<String> {
         .collect()
 }
 
+/// 17 bytes each on the wire.
+pub fn ipv6_addresses(count: u32) -> Vec<String> {
+    (0..count).map(|number| format!("2001:db8::{:x}:{:x}", number >> 16, number & 0xffff)).collect()
+}
+
 /// Clients of the sidecars' stream that download and acknowledge every update, but enforce nothing.
 pub struct StreamClients {
     /// How many have received a whole snapshot.

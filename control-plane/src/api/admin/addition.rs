@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    engine::{FEW, Scope, View},
+    engine::{FEW, Reservation, Scope, View},
     fleet::roster::Member,
     ledger::{List, Record, Source, Stamp, longest_of_each},
     metrics::Bound,
@@ -167,11 +167,20 @@ impl Addition {
     }
 
     /// Named lists are counted and replaced, so changes to them are made one at a time.
-    fn scope(&self) -> Scope {
-        if self.received > FEW || matches!(self.source, Source::List(..)) {
+    fn scope(&mut self) -> Scope {
+        if let Source::List(..) = self.source {
             return Scope::Anything;
         }
-        Scope::Targets(self.groups.values().flat_map(TargetSet::iter).collect())
+        let targets = self.groups.values_mut().map(TargetSet::sorted);
+        if self.received <= FEW {
+            return Scope::Targets(targets.flatten().collect());
+        }
+        let targets =
+            block_in_place(|| Table::from_sorted(targets.kmerge().map(|target| (target, ()))));
+        Scope::Many(Reservation {
+            targets: Arc::new(targets),
+            against_all: self.source == Source::Allow,
+        })
     }
 
     fn check_room(&self, call: &Call, old: &List, now: u64) -> Result<(), Status> {
@@ -238,19 +247,7 @@ impl Addition {
             }
             turn.change.lists.insert(self.source.clone(), list.clone());
         }
-        let has_raced = turn.is_long() && !matches!(self.source, Source::List(..));
-        let (mut view, mut version) = call.commit(turn).await?;
-        if has_raced {
-            for cut_short in
-                block_in_place(|| renewal::cut_short(&list, &view.list(&self.source))).chunks(FEW)
-            {
-                let mut turn = call.turn(Scope::Targets(cut_short.to_vec())).await?;
-                let again =
-                    renewal::again(&list, cut_short, &turn.view.list(&self.source), turn.stamp);
-                turn.change.lists.insert(self.source.clone(), again);
-                (view, version) = call.commit(turn).await?;
-            }
-        }
+        let (view, version) = call.commit(turn).await?;
         let can_overtake = view.sends_ahead(list.entries.targets()) && !replace;
         drop((view, list));
         let enforces = |member: &Member| {

@@ -1,5 +1,7 @@
 //! Adds and removes bans and allow entries.
 
+use std::sync::Arc;
+
 use itertools::Itertools;
 use sidegate_proto as pb;
 use sidegate_shared::{table::Table, target::Target, time::now_ms};
@@ -11,7 +13,7 @@ use super::{
     listing,
 };
 use crate::{
-    engine::{FEW, Scope},
+    engine::{FEW, Reservation, Scope},
     ledger::{Ledger, List, Record, Source},
 };
 
@@ -62,9 +64,13 @@ pub async fn remove(
     let waiting = Waiting::of(request.wait.as_ref(), &request.reason)?;
     let targets: Table<()> =
         request.targets.iter().enumerate().map(|(index, text)| parse(text, index)).try_collect()?;
+    let targets = Arc::new(targets);
     let all = || targets.iter().map(|(target, ())| target);
-    let scope =
-        if targets.len() <= FEW { Scope::Targets(all().collect()) } else { Scope::Anything };
+    let scope = if targets.len() <= FEW {
+        Scope::Targets(all().collect())
+    } else {
+        Scope::Many(Reservation { targets: targets.clone(), against_all: call.is_admin })
+    };
     let mut turn = call.turn(scope).await?;
     let now = now_ms();
     // An admin lifts any ban, and another token only its own.

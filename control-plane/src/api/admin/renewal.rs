@@ -2,9 +2,9 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use sidegate_shared::{table::Table, target::Target, target_map::join};
+use sidegate_shared::table::Table;
 
-use crate::ledger::{List, Record, Stamp};
+use crate::ledger::{List, Record};
 
 type Records = Table<Arc<Record>>;
 
@@ -68,36 +68,12 @@ pub fn replacing(records: Records, old: &List, now: u64) -> Records {
     inheriting(records, old, inherit, |_, _| {})
 }
 
-/// The targets of a long turn's entries that a short turn, which could not see them, gave an earlier end meanwhile.
-pub fn cut_short(added: &List, current: &List) -> Vec<Target> {
-    let stamp = added.entries.values().next().map_or(0, |record| record.stamp);
-    let is_later = |record: &Record| record.stamp > stamp && !record.removed;
-    if !current.entries.values().any(|record| is_later(record)) {
-        return Vec::new();
-    }
-    let later = current.entries.iter().filter(|(_, record)| is_later(record));
-    let pairs = join(later, added.entries.iter());
-    pairs
-        .filter_map(|(target, later, added)| (later?.expires < added?.expires).then_some(target))
-        .collect()
-}
-
-/// The entries for those targets once more, unless they have been lifted or made longer since.
-pub fn again(added: &List, targets: &[Target], current: &List, stamp: Stamp) -> List {
-    let entries = targets.iter().filter_map(|&target| {
-        let record = added.entries.get(target)?;
-        let is_shorter = current.live(target, 0)?.expires < record.expires;
-        is_shorter.then(|| (target, Arc::new(Record { stamp, ..Record::clone(record) })))
-    });
-    List { cleared: 0, entries: Table::from_sorted(entries).into() }
-}
-
 #[cfg(test)]
 mod tests {
-    use sidegate_shared::time::Expiry;
+    use sidegate_shared::{target::Target, time::Expiry};
 
     use super::*;
-    use crate::ledger::{Ledger, Source};
+    use crate::ledger::{Ledger, Source, Stamp};
 
     const ONE: Target = Target::V4(1, 1);
 
@@ -137,14 +113,5 @@ mod tests {
         hiding.tidy(50);
         hiding.merge(&ledger(ban(1000, u64::MAX)));
         assert_eq!(hiding.lists[&Source::Allow].live_count(50), 0);
-    }
-
-    #[test]
-    fn a_short_ban_that_came_during_an_import_does_not_cut_its_entry_short() {
-        let imported = ban(1000, 90);
-        assert_eq!(cut_short(&imported, &ban(2000, 95)), []);
-        let current = ban(2000, 50);
-        let mended = again(&imported, &cut_short(&imported, &current), &current, 3000);
-        assert_eq!(mended.live(ONE, 0).unwrap().expires, Expiry(90));
     }
 }

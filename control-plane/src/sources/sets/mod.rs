@@ -16,7 +16,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use self::{budget::Budget, removals::Absence, spellings::Spellings, watch::Watcher};
+use self::{budget::Budget, removals::MissingSince, spellings::Spellings, watch::Watcher};
 use crate::{
     config::SetConfig,
     engine::Engine,
@@ -30,7 +30,7 @@ use crate::{
 /// What a watcher has found, for `status` and `why`.
 #[derive(Clone, Default)]
 pub struct Findings {
-    pub missing: Arc<Table<Absence>>,
+    pub missing: Arc<Table<MissingSince>>,
     pub spellings: Arc<Spellings>,
     tag_is_text: bool,
 }

@@ -21,14 +21,8 @@ const ANNOUNCED: Waits = Waits { quiet: 1_000, busy: 10_000 };
 const UNANNOUNCED: Waits = Waits { quiet: 600_000, busy: 600_000 };
 const NO_TAG_KEY: Waits = Waits { quiet: 5_000, busy: 60_000 };
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Absence {
-    /// The start of the last scan that had the member, and of the first that did not.
-    last_seen: u64,
-    since: u64,
-    /// A second scan did not have it either.
-    pub confirmed: bool,
-}
+/// The start of the first scan that did not have a member.
+pub type MissingSince = u64;
 
 #[derive(Default)]
 pub struct Removals {
@@ -46,7 +40,7 @@ pub struct Removals {
     just_scanned: bool,
     /// The scans in a row that began after the last change.
     pub still_scans: u32,
-    pub missing: Arc<Table<Absence>>,
+    pub missing: Arc<Table<MissingSince>>,
 }
 
 impl Removals {
@@ -65,7 +59,9 @@ impl Removals {
         if tag != self.tag || Some(count) != self.count {
             self.disturbed(now);
         } else if let Some(written) = written {
-            (self.changed, self.written, self.still_scans) = (now, self.written.max(written), 0);
+            self.changed = now;
+            self.written = self.written.max(written);
+            self.still_scans = 0;
         }
         // A refill may have brought back what the last scan missed.
         if self.count.is_some_and(|before| count > before * 2) {
@@ -73,20 +69,26 @@ impl Removals {
         }
         self.just_scanned = false;
         if count * 2 < self.peak {
-            (self.upheaval, self.peak) = (now, 0);
+            self.upheaval = now;
+            self.peak = 0;
             // A set that is emptied after its tag changed is being written again.
             self.tag_changed.take_if(|_| !retagged);
         }
-        (self.tag, self.count, self.peak) = (tag, Some(count), self.peak.max(count));
+        self.tag = tag;
+        self.count = Some(count);
+        self.peak = self.peak.max(count);
     }
 
     pub fn disturbed(&mut self, now: u64) {
-        (self.changed, self.written, self.still_scans) = (now, now, 0);
+        self.changed = now;
+        self.written = now;
+        self.still_scans = 0;
     }
 
     /// For a read that may show an old state of the set, however long it stays the same.
     pub fn read_stale(&mut self, now: u64) {
-        self.disturbed(now);
+        self.changed = now;
+        self.still_scans = 0;
         self.upheaval = now;
     }
 
@@ -98,23 +100,17 @@ impl Removals {
         missing: impl Iterator<Item = Target>,
         added: bool,
     ) {
-        let (mut returned, mut vanished) = (false, false);
-        let fresh = Absence { last_seen: self.last_scan, since: started, confirmed: false };
-        let absences = join(self.missing.iter(), missing.map(|target| (target, ()))).filter_map(
-            |(target, before, still)| {
-                returned |= still.is_none();
-                vanished |= before.is_none();
-                still.map(|()| {
-                    (
-                        target,
-                        before
-                            .map_or(fresh.clone(), |before| Absence { confirmed: true, ..*before }),
-                    )
-                })
-            },
-        );
+        let mut returned = false;
+        let mut vanished = false;
+        let pairs = join(self.missing.iter(), missing.map(|target| (target, ())));
+        let absences = pairs.filter_map(|(target, since, still)| {
+            returned |= still.is_none();
+            vanished |= since.is_none();
+            still.map(|()| (target, since.copied().unwrap_or(started)))
+        });
         self.missing = Arc::new(Table::from_sorted(absences));
-        (self.last_scan, self.just_scanned) = (started, true);
+        self.last_scan = started;
+        self.just_scanned = true;
         if returned {
             self.upheaval = now;
         }
@@ -126,42 +122,45 @@ impl Removals {
         }
     }
 
-    fn is_announced(&self, absence: &Absence) -> bool {
-        self.tag_changed
-            .is_some_and(|tagged| tagged + TAG_GRACE >= absence.last_seen.max(self.written))
+    fn is_announced(&self) -> bool {
+        self.tag_changed.is_some_and(|tagged| tagged + TAG_GRACE >= self.written)
     }
 
-    pub fn is_due(&self, absence: &Absence, now: u64) -> bool {
+    /// Whether a second scan did not have it either.
+    pub fn is_confirmed(&self, since: MissingSince) -> bool {
+        since < self.last_scan
+    }
+
+    pub fn is_due(&self, since: MissingSince, now: u64) -> bool {
         let waits = match self.has_tag_key {
             false => NO_TAG_KEY,
-            true if self.is_announced(absence) => ANNOUNCED,
+            true if self.is_announced() => ANNOUNCED,
             true => UNANNOUNCED,
         };
         let quiet = self.still_scans >= 2 && now >= self.changed + waits.quiet;
         let long_gone =
-            self.just_scanned && self.last_scan >= absence.since.max(self.upheaval) + waits.busy;
-        absence.confirmed && (quiet || long_gone)
+            self.just_scanned && self.last_scan >= since.max(self.upheaval) + waits.busy;
+        quiet || long_gone
     }
 
     pub fn has_due(&self, now: u64) -> bool {
-        self.missing.values().any(|absence| self.is_due(absence, now))
+        self.missing.values().any(|&since| self.is_due(since, now))
     }
 
     /// Whether removals are due from a set that is empty, with no change of the tag to say that its owner meant it.
     pub fn is_emptied_unannounced(&self, now: u64) -> bool {
-        let is_due = |absence| self.is_due(absence, now) && !self.is_announced(absence);
-        self.count == Some(0) && self.missing.values().any(is_due)
+        self.count == Some(0) && !self.is_announced() && self.has_due(now)
     }
 
     /// Stops waiting for the members that pass the test, and returns them.
-    pub fn take(&mut self, test: impl Fn(&Self, &Absence) -> bool) -> Table<()> {
-        if !self.missing.values().any(|absence| test(self, absence)) {
+    pub fn take(&mut self, test: impl Fn(&Self, MissingSince) -> bool) -> Table<()> {
+        if !self.missing.values().any(|&since| test(self, since)) {
             return Table::default();
         }
-        let taken = self.missing.iter().filter(|(_, absence)| test(self, absence));
+        let taken = self.missing.iter().filter(|&(_, &since)| test(self, since));
         let taken = Table::from_sorted(taken.map(|(target, _)| (target, ())));
         self.missing = Arc::new(Table::from_sorted(
-            self.missing.iter().filter(|(_, absence)| !test(self, absence)),
+            self.missing.iter().filter(|&(_, &since)| !test(self, since)),
         ));
         taken
     }
@@ -190,7 +189,7 @@ mod tests {
                 known.iter().filter(|n| !members.contains(n)).map(|&n| Target::V4(n, n)),
                 false,
             );
-            let due = removals.take(|removals, absence| removals.is_due(absence, now));
+            let due = removals.take(|removals, since| removals.is_due(since, now));
             removed.extend(
                 known.extract_if(.., |n| due.get(Target::V4(*n, *n)).is_some()).map(|n| (n, now)),
             );
@@ -243,7 +242,7 @@ mod tests {
             removals.scanned(now, now, [Target::MIN].into_iter(), false);
         }
         removals.probed(30_000, Some(1), 1, None);
-        assert!(removals.take(|removals, absence| removals.is_due(absence, 35_000)).is_empty());
+        assert!(removals.take(|removals, since| removals.is_due(since, 35_000)).is_empty());
     }
 
     #[test]

@@ -74,8 +74,8 @@ pub struct Spellings {
     /// A JSON serializer puts every member in quotes, so these are kept compactly.
     in_quotes: Table<()>,
     others: HashMap<Target, Vec<String>>,
-    /// Commonest first.
-    forms: Vec<Form>,
+    /// Commonest first. `None` until a scan has had a member.
+    forms: Option<Vec<Form>>,
 }
 
 impl Spellings {
@@ -87,9 +87,14 @@ impl Spellings {
         spellings
     }
 
+    /// A set that is empty for a moment will be written as before.
+    pub fn or_forms_of(self, earlier: &Self) -> Self {
+        Self { forms: self.forms.or_else(|| earlier.forms.clone()), ..self }
+    }
+
     /// How the set may spell an address that it has just been given.
     pub fn likely(&self, address: IpAddr) -> impl Iterator<Item = String> {
-        let forms = self.forms.iter().filter(move |form| form.is_v6 == address.is_ipv6());
+        let forms = self.forms.iter().flatten().filter(move |form| form.is_v6 == address.is_ipv6());
         let others = forms.take(FORMS_ASKED).map(move |form| {
             format!(
                 "{}{}{}",
@@ -98,7 +103,8 @@ impl Spellings {
                 form.after
             )
         });
-        [address.to_string()].into_iter().chain(others)
+        let guess = self.forms.is_none().then(|| format!("\"{address}\""));
+        [address.to_string()].into_iter().chain(others).chain(guess)
     }
 }
 
@@ -108,10 +114,12 @@ pub struct MemberReader {
     spellings: Spellings,
     in_quotes: TargetSet,
     forms: HashMap<Form, usize>,
+    has_read: bool,
 }
 
 impl MemberReader {
     pub fn read(&mut self, member: &[u8]) -> Option<Target> {
+        self.has_read = true;
         let text = String::from_utf8_lossy(member);
         if let Ok(address) = text.parse::<Ipv4Addr>() {
             return Some(Target::V4(address.into(), address.into()));
@@ -145,7 +153,7 @@ impl MemberReader {
         let forms = self.forms.into_iter().sorted_by_key(|&(_, count)| std::cmp::Reverse(count));
         Spellings {
             in_quotes: self.in_quotes.into_table(),
-            forms: forms.map(|(form, _)| form).collect(),
+            forms: self.has_read.then(|| forms.map(|(form, _)| form).collect()),
             ..self.spellings
         }
     }

@@ -64,25 +64,54 @@ impl LookUps {
     }
 }
 
+fn is_refusal(error: &anyhow::Error) -> bool {
+    let text = format!("{error:#}");
+    text.contains("NOPERM") || text.contains(": ERR ")
+}
+
 impl Watcher {
     /// Bans the clients that the set has been given since its last scan began, and returns them.
     pub(super) async fn look_up_clients(&mut self) -> Table<()> {
-        let outcome = self.find_clients().await;
-        if outcome.is_err() {
-            self.look_ups.try_at = Some(Instant::now() + RETRY);
-        }
-        if outcome.is_err() || self.look_ups.try_at.is_none() {
-            let summary = format!(
-                "new members of the set {:?} wait for a scan, since the command that finds them sooner fails; \
-                 it takes the permission +smismember, and Redis 6.2 or later",
-                self.set.key
-            );
-            if let Some(found) = self.look_ups.problem.track(&summary, outcome) {
+        match self.find_clients().await {
+            Ok(found) => {
+                if self.look_ups.try_at.is_none() {
+                    self.look_ups.problem.set(None);
+                }
                 self.add(&found).await;
                 return found;
             }
+            Err(error) if is_refusal(&error) => {
+                self.look_ups.try_at = Some(Instant::now() + RETRY);
+                self.look_ups.problem.set(Some(format!(
+                    "new members of the set {:?} wait for a scan, since finding them sooner takes \
+                     the permission +smismember and Redis 6.2 or later: {error:#}",
+                    self.set.key
+                )));
+            }
+            // The next probe meets the same fault, and reports it.
+            Err(_) => {}
         }
         Table::default()
+    }
+
+    /// Leaves out of a few removals those that were added again behind the last scan.
+    pub(super) async fn without_members(&mut self, removals: Table<()>) -> Table<()> {
+        if removals.is_empty() || removals.len() > PAGE || self.look_ups.try_at.is_some() {
+            return removals;
+        }
+        let spellings = self.findings.lock().spellings.clone();
+        let spelled = |(target, _): (Target, _)| {
+            let likely = (target.first() == target.last())
+                .then(|| spellings.likely(target.first()).collect());
+            likely
+                .unwrap_or_else(|| spellings.of(target))
+                .into_iter()
+                .map(move |text| (target, text))
+        };
+        let members =
+            self.members_among(removals.iter().flat_map(spelled).collect(), Work::Others).await;
+        let members = members.unwrap_or_default();
+        Table::from_sorted(removals.iter().filter(|&(target, _)| members.get(target).is_none()))
     }
 
     async fn find_clients(&mut self) -> Result<Table<()>> {
@@ -118,16 +147,13 @@ impl Watcher {
             }
             self.look_ups.waiting.append(&mut clients);
         }
-        // Whatever is found takes effect at once, and a new change starts with the busiest again.
-        while !self.look_ups.waiting.is_empty()
-            && self.budget.allows(Work::Others, OTHERS_CREDIT)
-            && !self.subscription.was_written()
-        {
+        while !self.look_ups.waiting.is_empty() && self.budget.allows(Work::Others, OTHERS_CREDIT) {
             let mut waiting = std::mem::take(&mut self.look_ups.waiting);
-            let found = self.ask(&mut waiting, Work::Others).await?;
+            let found = self.ask(&mut waiting, Work::Others).await;
             self.look_ups.waiting = waiting;
-            if !found.is_empty() {
-                return Ok(found);
+            // Whatever is found takes effect at once, and a new change starts with the busiest again.
+            if !found.as_ref().is_ok_and(Table::is_empty) || self.subscription.was_written() {
+                return found;
             }
         }
         Ok(Table::default())
@@ -137,23 +163,28 @@ impl Watcher {
     async fn ask(&mut self, clients: &mut VecDeque<IpAddr>, work: Work) -> Result<Table<()>> {
         let known = self.known();
         let spellings = self.findings.lock().spellings.clone();
-        let mut command = redis::cmd("SMISMEMBER");
-        command.arg(&self.set.key);
         let mut asked = Vec::new();
         while asked.len() < PAGE
             && let Some(client) = clients.pop_front()
         {
             let target = Target::from(client);
             if self.look_ups.asked.insert(client) && known.live(target, 0).is_none() {
-                for spelling in spellings.likely(client) {
-                    command.arg(spelling);
-                    asked.push(target);
-                }
+                asked.extend(spellings.likely(client).map(|text| (target, text)));
             }
         }
+        self.members_among(asked, work).await
+    }
+
+    async fn members_among(
+        &mut self,
+        asked: Vec<(Target, String)>,
+        work: Work,
+    ) -> Result<Table<()>> {
         if asked.is_empty() {
             return Ok(Table::default());
         }
+        let mut command = redis::cmd("SMISMEMBER");
+        command.arg(&self.set.key).arg(asked.iter().map(|(_, text)| text).collect_vec());
         let started = Instant::now();
         let answers: Vec<bool> = self.context.link.query(&command).await?;
         self.budget.charge(work, started.elapsed());
@@ -161,8 +192,7 @@ impl Watcher {
             .into_iter()
             .zip(answers)
             .filter(|&(_, is_member)| is_member)
-            .map(|(target, _)| target)
-            .dedup()
+            .map(|((target, _), _)| target)
             .collect())
     }
 }

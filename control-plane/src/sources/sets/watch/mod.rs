@@ -36,6 +36,8 @@ use crate::{
 
 /// While pushes tell of changes and there are none, the sets take turns to be probed this often.
 const IDLE_PROBE_EVERY: Duration = Duration::from_secs(2);
+/// Probes stay frequent for this long after a change, since a push can be sooner than a replica.
+const WATCHFUL_MS: u64 = 3000;
 const PROBE_EVERY: Duration = Duration::from_millis(100);
 /// A stream of pushes does not make probes more frequent than this.
 const PROBE_GAP: Duration = Duration::from_millis(10);
@@ -56,6 +58,8 @@ pub struct Watcher {
     stored: Option<SetNote>,
     last_scan: Instant,
     last_probe: Instant,
+    /// The oldest marker that the primary has and reads did not show, and since when.
+    unseen_marker: Option<(u64, u64)>,
     look_ups: LookUps,
     marker_problem: Problem,
     /// Redis's count of evicted keys when it was last asked. `None` until the first scan.
@@ -81,6 +85,7 @@ impl Watcher {
             ),
             marker_problem: context.problems.guard(format!("redis marker of {}", set.key)),
             last_probe: origin,
+            unseen_marker: None,
             removals: Removals::new(set.tag_key.is_some(), note.tag),
             findings: Arc::default(),
             last_scan: origin,
@@ -164,11 +169,14 @@ impl Watcher {
     }
 
     fn wants_probe(&self) -> bool {
+        let now = self.now();
         self.pushes.mode() == Mode::Polling
             || self.subscription.was_written()
             || self.subscription.doubtful.load(Relaxed)
             || self.removals.still_scans == 0
-            || self.removals.has_due(self.now())
+            || now < self.removals.changed + WATCHFUL_MS
+            || (self.removals.has_due(now)
+                && self.note.hold.is_none_or(|lost| self.removals.missing.len() * 2 <= lost))
             || self.last_probe.elapsed() >= IDLE_PROBE_EVERY * self.budget.sets()
     }
 
@@ -238,10 +246,10 @@ impl Watcher {
             );
             let mut findings = self.findings.lock();
             findings.missing = self.removals.missing.clone();
-            findings.spellings = Arc::new(spellings);
+            findings.spellings = Arc::new(spellings.or_forms_of(&findings.spellings));
         });
         if self.removals.missing.len() > missing_before {
-            self.check_eviction(&known).await;
+            self.check_eviction().await;
         }
         // Evictions from before this watcher began have been ruled out or held against the set by now.
         self.evictions.get_or_insert(earlier_evictions.unwrap_or(0));
@@ -251,6 +259,10 @@ impl Watcher {
     /// Applies the removals that are due, and ends a hold once the owner has written the set again.
     async fn settle(&mut self) {
         let now = self.now();
+        if self.removals.has_due(now) {
+            // Redis may not have answered when the members went missing.
+            self.check_eviction().await;
+        }
         if self.note.hold.is_none() && self.removals.is_emptied_unannounced(now) {
             self.check_silence().await;
         }
@@ -260,11 +272,11 @@ impl Watcher {
             let lost = lost.max(removals.missing.len());
             let rewritten = removals.still_scans > 0
                 && removals.missing.len() * 2 <= lost
-                && removals.missing.values().all(|absence| removals.is_due(absence, now));
+                && removals.missing.values().all(|&since| removals.is_due(since, now));
             self.note.hold = (!rewritten).then_some(lost);
         }
         let due = match self.note.hold {
-            None => removals.take(|removals, absence| removals.is_due(absence, now)),
+            None => removals.take(|removals, since| removals.is_due(since, now)),
             Some(_) => Table::default(),
         };
         if removals.missing.is_empty() && removals.still_scans > 0 {
@@ -272,20 +284,23 @@ impl Watcher {
         }
         // Until the first scan there is no note, and the set counts as unread.
         if self.stored.is_some() {
+            let due = self.without_members(due).await;
             self.record(&due, true).await;
         }
+        self.findings.lock().missing = self.removals.missing.clone();
     }
 
     /// An operator's decision, so it happens only if it can be stored.
     async fn release(&mut self, order: &Release) -> Result<usize> {
-        let missing = self.removals.missing.iter().filter(|(_, absence)| absence.confirmed);
+        let missing =
+            self.removals.missing.iter().filter(|&(_, &since)| self.removals.is_confirmed(since));
         let lifted = Table::from_sorted(missing.map(|(target, _)| (target, ())));
         let note = SetNote { hold: None, ..self.note.clone() };
         let mut turn = self.context.engine.turn_for(lifted.len()).await;
         self.stage(&mut turn, &lifted, true, &note);
         turn.audit(&order.author, "ban release", self.set.key.clone(), &order.reason);
         turn.commit().await?;
-        self.removals.take(|_, absence| absence.confirmed);
+        self.removals.take(Removals::is_confirmed);
         self.findings.lock().missing = self.removals.missing.clone();
         self.note = note.clone();
         self.stored = Some(note);
@@ -310,7 +325,6 @@ impl Watcher {
         }
         self.stage(&mut turn, targets, removed, &self.note);
         turn.observe().await;
-        self.findings.lock().missing = self.removals.missing.clone();
         self.stored = Some(self.note.clone());
     }
 

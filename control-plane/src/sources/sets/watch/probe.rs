@@ -10,10 +10,7 @@ use sidegate_shared::{
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Watcher;
-use crate::{
-    ledger::List,
-    redis::{eviction, link::script},
-};
+use crate::redis::{eviction, link::script};
 
 /// ARGV are the marker that was last written, and the time. Starting from the time keeps it above any old copy's.
 const RAISE: &str = r"
@@ -23,6 +20,9 @@ local raised = math.max(stored + 1, tonumber(ARGV[2]))
 redis.call('SET', KEYS[1], string.format('%.0f', raised))
 return raised
 ";
+
+/// Shorter than any wait of a removal, so a replica that lags by less cannot cause one.
+const USUAL_LAG_MS: u64 = 500;
 
 impl Watcher {
     /// Three cheap reads, which notice most changes and any loss of data.
@@ -45,24 +45,27 @@ impl Watcher {
             _ => self.context.link.query(redis::cmd("GET").arg(&self.marker_key)).await?,
         };
 
-        let rewound = marker.unwrap_or(0) < self.note.marker;
-        if rewound {
-            let on_primary: Option<u64> =
-                self.context.link.get_from_primary(&self.marker_key).await?;
-            if on_primary >= Some(self.note.marker) {
-                // Nothing is lost: the reads went to a replica that lags.
-                self.removals.read_stale(self.now());
-                return Ok(());
-            }
+        let is_behind = marker.unwrap_or(0) < self.note.marker;
+        let rewound = is_behind
+            && self.context.link.get_from_primary::<Option<u64>>(&self.marker_key).await?
+                < Some(self.note.marker);
+        // Otherwise nothing is lost: the reads went to a replica that lags.
+        let lags = is_behind && !rewound;
+        let now = self.now();
+        self.unseen_marker.take_if(|(unseen, _)| !lags || marker >= Some(*unseen));
+        if lags && self.unseen_marker.get_or_insert((self.note.marker, now)).1 + USUAL_LAG_MS < now
+        {
+            self.removals.read_stale(now);
+            return Ok(());
         }
 
         let tag_vanished = tag.is_none() && self.removals.tag.is_some();
         let emptied = count == 0
+            && !lags
             && (tag_vanished
                 || (self.note.marker == 0 && tag.is_none() && self.note.hold.is_none()));
         self.findings.lock().tag_is_text =
             tag.as_ref().is_some_and(|tag| !tag.iter().all(u8::is_ascii_digit));
-        let now = self.now();
         let pushed = pushed.map(|time| millis(time.saturating_duration_since(self.origin)));
         let written = rewound.then_some(now).or(pushed);
         self.removals.probed(now, tag.as_deref().map(xxh3_64), count, written);
@@ -86,11 +89,11 @@ impl Watcher {
     }
 
     /// An eviction takes the set and leaves its marker, so it looks like the owner's doing, but for Redis's own count.
-    pub(super) async fn check_eviction(&mut self, known: &List) {
+    pub(super) async fn check_eviction(&mut self) {
         let missing = self.removals.missing.len();
         // The owner may have added to the set again since, so it need not be empty.
         if self.note.hold.is_none()
-            && missing * 2 >= known.live_count(0)
+            && missing * 2 >= self.known().live_count(0)
             && let Some(eviction) = eviction::ask(&self.context.link).await
             && self.evictions.replace(eviction.count) != Some(eviction.count)
             && eviction.count > 0
