@@ -142,7 +142,7 @@ pub fn run(bench: &Bench) {
             let ratio = median(rounds.iter().map(|round| round[index] / round[round.len() - 1]));
             let loaded = fleet.bans_during(|| _ = fleet.load(Duration::from_secs(10)));
             let reloading = fleet.bans_during(|| fleet.reload());
-            let import = format!("ban import {} --list list0 --timeout 2m", file.display());
+            let import = format!("ban import {} --timeout 2m", file.display());
             let importing = fleet.bans_during(|| {
                 drop(fleet.control.run(&import).expect(0, "In force on 1 sidecar"))
             });

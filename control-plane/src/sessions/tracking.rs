@@ -1,6 +1,7 @@
 //! What only the control plane knows of each live session: its id, and when it needs another look. There can be millions, so it is kept tight.
 
-use sidegate_shared::sessions::{IdHash, SHARDS};
+use itertools::Itertools;
+use sidegate_shared::sessions::{IdHash, SHARDS, Shard};
 
 #[derive(Clone)]
 pub struct Tracked {
@@ -28,27 +29,20 @@ impl Tracked {
 }
 
 #[derive(Clone, Default)]
-struct Shard {
-    /// In the order of their hashes.
-    sessions: Vec<(IdHash, Tracked)>,
+struct TimedShard {
+    sessions: Shard<Tracked>,
     /// None of them expires before this.
     quiet_until_ms: u64,
 }
 
-impl Shard {
-    fn find(&self, hash: IdHash) -> Result<usize, usize> {
-        self.sessions.binary_search_by_key(&hash, |(hash, _)| *hash)
-    }
-}
-
 pub struct Tracking {
-    shards: Vec<Shard>,
+    shards: Vec<TimedShard>,
     len: usize,
 }
 
 impl Default for Tracking {
     fn default() -> Self {
-        Self { shards: vec![Shard::default(); SHARDS], len: 0 }
+        Self { shards: vec![TimedShard::default(); SHARDS], len: 0 }
     }
 }
 
@@ -58,33 +52,27 @@ impl Tracking {
     }
 
     pub fn get(&self, hash: IdHash) -> Option<&Tracked> {
-        let shard = &self.shards[hash.shard()];
-        shard.find(hash).ok().map(|at| &shard.sessions[at].1)
+        self.shards[hash.shard()].sessions.get(hash)
     }
 
     pub fn insert(&mut self, hash: IdHash, tracked: Tracked) {
         let shard = &mut self.shards[hash.shard()];
         shard.quiet_until_ms = shard.quiet_until_ms.min(tracked.expiry / 2);
-        match shard.find(hash) {
-            Ok(at) => shard.sessions[at].1 = tracked,
-            Err(at) => {
-                if shard.sessions.len() == shard.sessions.capacity() {
-                    shard.sessions.reserve_exact(1 + shard.sessions.len() / 8);
-                }
-                shard.sessions.insert(at, (hash, tracked));
-                self.len += 1;
-            }
+        if let Some(known) = shard.sessions.get_mut(hash) {
+            *known = tracked;
+            return;
         }
+        let others = std::mem::take(&mut shard.sessions).into_entries();
+        shard.sessions = others.merge_by([(hash, tracked)], |a, b| a.0 < b.0).collect();
+        self.len += 1;
     }
 
     pub fn remove(&mut self, hash: IdHash) {
-        let shard = &mut self.shards[hash.shard()];
-        if let Ok(at) = shard.find(hash) {
-            shard.sessions.remove(at);
+        let sessions = &mut self.shards[hash.shard()].sessions;
+        if sessions.get(hash).is_some() {
+            *sessions =
+                std::mem::take(sessions).into_entries().filter(|entry| entry.0 != hash).collect();
             self.len -= 1;
-            if shard.sessions.len() < shard.sessions.capacity() / 2 {
-                shard.sessions.shrink_to_fit();
-            }
         }
     }
 
@@ -121,8 +109,6 @@ impl Tracking {
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeMap;
-
-    use itertools::Itertools;
 
     use super::*;
 

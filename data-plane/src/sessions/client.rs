@@ -36,7 +36,7 @@ pub const PATIENT: Duration = Duration::from_secs(8);
 pub const BRIEF: Duration = Duration::from_secs(2);
 
 pub struct SessionClient {
-    pub map: Arc<ArcSwap<SessionMap>>,
+    pub map: ArcSwap<SessionMap>,
     /// When the map was last known to be current.
     confirmed_ms: AtomicU64,
     /// The control plane may not hear of changes, and reads a session only when it is used.
@@ -58,7 +58,7 @@ pub struct SessionClient {
 impl Default for SessionClient {
     fn default() -> Self {
         Self {
-            map: Arc::default(),
+            map: ArcSwap::default(),
             confirmed_ms: AtomicU64::new(0),
             doubtful: AtomicBool::new(false),
             last_uses: Mutex::default(),

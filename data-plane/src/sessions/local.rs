@@ -2,11 +2,10 @@
 
 use std::{cell::RefCell, sync::Arc};
 
-use arc_swap::{ArcSwap, Cache};
 use sidegate_proto::SessionUse;
 use sidegate_shared::{
     problems::Problems,
-    sessions::{IdHash, Session, SessionMap},
+    sessions::{IdHash, Session},
 };
 
 use super::client::SessionClient;
@@ -20,7 +19,7 @@ pub struct LocalSessions {
     pub(super) limiter: Arc<Limiter>,
     pub(super) metrics: Arc<Metrics>,
     pub(super) problems: Arc<Problems>,
-    map: RefCell<Cache<Arc<ArcSwap<SessionMap>>, Arc<SessionMap>>>,
+
     unreported: RefCell<Uses>,
 }
 
@@ -38,12 +37,12 @@ impl LocalSessions {
         metrics: Arc<Metrics>,
         problems: Arc<Problems>,
     ) -> Self {
-        let map = RefCell::new(Cache::new(client.map.clone()));
-        Self { client, limiter, metrics, problems, map, unreported: RefCell::default() }
+        Self { client, limiter, metrics, problems, unreported: RefCell::default() }
     }
 
     pub(super) fn get(&self, hash: IdHash) -> Option<Session> {
-        self.map.borrow_mut().load().get(hash).cloned()
+        // A map that a worker held on to would be a second copy of every shard that changes meanwhile.
+        self.client.map.load().get(hash).cloned()
     }
 
     pub(super) fn count(&self, is_hit: bool, used: Option<IdHash>) {
@@ -53,9 +52,7 @@ impl LocalSessions {
         uses.misses += u64::from(!is_hit);
     }
 
-    /// Also lets go of an old map.
     pub fn report(&self) {
-        self.map.borrow_mut().load();
         let Uses { mut sessions, hits, misses } = self.unreported.take();
         sessions.sort_unstable();
         sessions.dedup();

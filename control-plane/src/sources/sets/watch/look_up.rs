@@ -145,7 +145,10 @@ impl Watcher {
             if !found.is_empty() {
                 return Ok(found);
             }
-            self.look_ups.waiting.append(&mut clients);
+            // They must leave credit for the clients that come next.
+            if self.budget.allows(Work::Others, Duration::ZERO) {
+                self.look_ups.waiting.append(&mut clients);
+            }
         }
         while !self.look_ups.waiting.is_empty() && self.budget.allows(Work::Others, OTHERS_CREDIT) {
             let mut waiting = std::mem::take(&mut self.look_ups.waiting);

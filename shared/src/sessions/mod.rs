@@ -1,5 +1,7 @@
 //! A service's sessions as sidecars hold them: a hash of each id, with its user and permissions.
 
+mod shard;
+
 use std::{
     collections::{BTreeMap, HashSet},
     sync::Arc,
@@ -11,6 +13,7 @@ use sha2::{Digest as _, Sha256};
 use sidegate_proto::{SessionRecord, SessionState, SessionUpdate};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+pub use self::shard::Shard;
 use crate::digest::Digest;
 
 /// Each of the map's two levels branches this many ways.
@@ -132,19 +135,17 @@ impl Interner {
 /// `None` removes.
 pub type Change = (IdHash, Option<Session>);
 
-type Shard = Arc<[(IdHash, Session)]>;
-
 /// Sorted shards under two shared levels, so a change copies a few hundred entries of a million.
 #[derive(Clone)]
 pub struct SessionMap {
-    branches: [Arc<[Shard; WAYS]>; WAYS],
+    branches: [Arc<[Arc<Shard<Session>>; WAYS]>; WAYS],
     len: usize,
     digest: Digest,
 }
 
 impl Default for SessionMap {
     fn default() -> Self {
-        let empty = Arc::new(std::array::from_fn(|_| Shard::default()));
+        let empty = Arc::new(std::array::from_fn(|_| Arc::default()));
         Self {
             branches: std::array::from_fn(|_| Arc::clone(&empty)),
             len: 0,
@@ -167,17 +168,7 @@ impl SessionMap {
     }
 
     pub fn get(&self, hash: IdHash) -> Option<&Session> {
-        let shard = &self.branches[hash.shard() / WAYS][hash.shard() % WAYS];
-        // Hashes are uniform, so the entry is within a few places of where its value puts it.
-        let mut at = (((hash.0 << 12 >> 32) * shard.len() as u64) >> 32) as usize;
-        while at > 0 && shard[at].0 > hash {
-            at -= 1;
-        }
-        shard[at..]
-            .iter()
-            .find(|(found, _)| *found >= hash)
-            .filter(|(found, _)| *found == hash)
-            .map(|(_, session)| session)
+        self.branches[hash.shard() / WAYS][hash.shard() % WAYS].get(hash)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &(IdHash, Session)> {
@@ -202,7 +193,7 @@ impl SessionMap {
                     self.len = self.len + usize::from(new.is_some()) - usize::from(old.is_some());
                     new
                 });
-            *slot = merged.collect();
+            *slot = Arc::new(merged.collect());
         }
     }
 
