@@ -14,7 +14,7 @@ use sidegate_shared::{
 use super::{View, departures, steps::Step};
 use crate::{
     config::Config,
-    ledger::{Ledger, Source},
+    ledger::{Ledger, List, Source},
 };
 
 /// Which targets to work out again, besides those of sources that now count differently.
@@ -58,7 +58,12 @@ impl View {
             }
         }
         let now = now_ms();
-        let delta = Arc::new(next.difference(self.targets_to_check(&next, touched, now), now));
+        let only_change = match touched {
+            Touched::By(change) if self.treated_differently(&next).next().is_none() => Some(change),
+            _ => None,
+        };
+        let targets = self.targets_to_check(&next, touched, now);
+        let delta = Arc::new(next.difference(targets, only_change, now));
         next.blacklist = self.blacklist.apply(&delta);
         Draft { step: Step::new(delta.clone(), self, &next), view: next, delta }
     }
@@ -68,6 +73,15 @@ impl View {
         let terms = self.copies.get(source);
         let proxies = terms.map(|_| self.config.trusted_proxies().sorted().dedup().collect_vec());
         (self.layer_of(source), terms.map(|terms| terms.include_private), proxies)
+    }
+
+    fn treated_differently<'a>(&'a self, next: &'a Self) -> impl Iterator<Item = &'a List> {
+        // A new config has new copies too.
+        let lists =
+            (!Arc::ptr_eq(&self.copies, &next.copies)).then_some(&self.lists).into_iter().flatten();
+        lists
+            .filter(|(source, _)| self.treatment(source) != next.treatment(source))
+            .map(|(_, list)| list)
     }
 
     pub(super) fn targets_to_check<'a>(
@@ -103,31 +117,37 @@ impl View {
                 }
             }
         }
-        // A new config has new copies too.
-        if !Arc::ptr_eq(&self.copies, &next.copies) {
-            for (source, list) in &self.lists {
-                if self.treatment(source) != next.treatment(source) {
-                    sorted.push(Box::new(list.entries.targets()));
-                }
-            }
+        for list in self.treated_differently(next) {
+            sorted.push(Box::new(list.entries.targets()));
         }
         sorted.into_iter().kmerge().dedup()
     }
 
     /// Where the blacklist differs from the lists. A target lasts as long as its longest entry.
-    fn difference(&self, targets: impl Iterator<Item = Target>, now: u64) -> Delta {
-        let sources = self.sources().collect_vec();
+    ///
+    /// After `only_change`, a target that the blacklist lacks can be in none but the lists of that change.
+    fn difference(
+        &self,
+        targets: impl Iterator<Item = Target>,
+        only_change: Option<&Ledger>,
+        now: u64,
+    ) -> Delta {
+        let all = self.sources().collect_vec();
+        let is_changed =
+            |source| only_change.is_none_or(|change| change.lists.contains_key(source));
+        let changed = all.iter().copied().filter(|(source, ..)| is_changed(source)).collect_vec();
         let mut delta: [TableBuilder<Option<Expiry>>; 3] = Default::default();
         for target in targets {
+            let had = LAYERS.map(|layer| self.blacklist.layer(layer).get(target).copied());
             let mut wanted = [None; 3];
-            for &(source, list, layer) in &sources {
+            for &(source, list, layer) in if had == [None; 3] { &changed } else { &all } {
                 let record =
                     list.live(target, now).filter(|_| self.holds_back(source, target).is_none());
                 wanted[layer as usize] =
                     wanted[layer as usize].max(record.map(|record| record.expires));
             }
             for layer in LAYERS {
-                if self.blacklist.layer(layer).get(target) != wanted[layer as usize].as_ref() {
+                if had[layer as usize] != wanted[layer as usize] {
                     delta[layer as usize].push(target, &wanted[layer as usize]);
                 }
             }

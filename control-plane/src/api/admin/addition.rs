@@ -6,6 +6,7 @@ use itertools::Itertools;
 use sidegate_lists::{Label, MAX_ENTRIES};
 use sidegate_proto as pb;
 use sidegate_shared::{
+    blacklist::Layer,
     policy::{NAME_RULE, is_name},
     table::{Table, TargetSet},
     target_map::join,
@@ -223,11 +224,10 @@ impl Addition {
 
         let list = List { cleared: if replace { turn.stamp } else { 0 }, entries: entries.into() };
         let kind = if self.source == Source::Allow { Kind::Allow } else { Kind::Ban };
-        self.response.allowed = listing::overlapping(
-            &call.roles,
-            Kind::Allow,
-            list.entries.targets().take(if kind == Kind::Ban { 1000 } else { 0 }),
-        );
+        if kind == Kind::Ban && !turn.view.blacklist.layer(Layer::Allow).is_empty() {
+            let targets = list.entries.targets().take(1000);
+            self.response.allowed = listing::overlapping(&call.roles, Kind::Allow, targets);
+        }
         if replace || !list.entries.is_empty() {
             let mut subject = summary(list.entries.targets(), list.entries.len());
             if let Source::List(name, _) = &self.source {
