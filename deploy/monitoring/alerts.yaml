@@ -72,9 +72,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Redis lost data, so a watched set lifts no bans. Write it again, or run `sidegate ban release`.
-      # Estimated traffic statistics are no fault.
+      # Estimated traffic statistics are no fault, and a stalled export is its reader's.
       - alert: SidegateControlTableFull
-        expr: increase(sidegate_control_bound_reached_total{bound!="traffic"}[10m]) > 0
+        expr: increase(sidegate_control_bound_reached_total{bound!~"traffic|export_timeout"}[10m]) > 0
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} has run out of room for {{ $labels.bound }}."

@@ -1,6 +1,5 @@
 //! A sidecar whose control plane is of a later release, played by a server that sends what such a one might.
 
-use prost::Message;
 use sidegate_harness::{
     fleet::Node,
     grpc::RUNTIME,
@@ -31,7 +30,14 @@ impl Stream for LaterControlPlane {
         request: Request<Streaming<pb::Report>>,
     ) -> Result<Response<Self::FollowStream>, Status> {
         let (notices, stream) = mpsc::channel(16);
-        self.0.send((request.into_inner(), notices)).await.unwrap();
+        let heartbeats = notices.clone();
+        tokio::spawn(async move {
+            let heartbeat = pb::Notice { kind: Some(notice::Kind::Heartbeat(Default::default())) };
+            while heartbeats.send(Ok(heartbeat.clone())).await.is_ok() {
+                tokio::time::sleep(pb::HEARTBEAT).await;
+            }
+        });
+        self.0.send((request.into_inner(), notices)).await.map_err(|_| Status::unavailable(""))?;
         Ok(Response::new(ReceiverStream::new(stream)))
     }
 }
@@ -71,8 +77,8 @@ fn a_sidecar_names_the_parts_of_an_update_that_it_cannot_use_and_takes_the_bans(
     };
     for kind in [
         Some(snapshot(1, "192.0.2.1", policy.clone())),
-        // Field 99, which is empty.
-        pb::Notice::decode(&[0x9a, 0x06, 0][..]).unwrap().kind,
+        // This is how a kind that it does not know is decoded.
+        None,
         Some(notice::Kind::Sessions(sessions)),
         Some(snapshot(2, "192.0.2.2", policy + "later_key = true")),
     ] {
@@ -96,6 +102,8 @@ fn a_sidecar_names_the_parts_of_an_update_that_it_cannot_use_and_takes_the_bans(
         ["192.0.2.1", "192.0.2.2"].map(|client| sidecar.status_for(client)) == [200, 403]
     };
     assert!(is_enforced(&sidecar));
+    sidecar.process.kill();
+    drop(opened);
     sidecar.restart();
     eventually("it has them from its disk", || is_enforced(&sidecar));
 }

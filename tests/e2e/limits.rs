@@ -212,10 +212,11 @@ fn refusals_that_are_reported_after_the_ban_was_lifted_count_for_nothing() {
     let site = Site::new(&limit("rate = '1/d'\nban = { after = 1, within = '1h', for = '1h' }"));
     site.control.ok("ban add 192.0.2.1");
     let version = serde_json::from_value(site.control.json("status")["version"].clone()).unwrap();
+    site.control.ok("ban remove 192.0.2.1");
+
     let hello = pb::Hello { name: "late".to_owned(), ..Default::default() };
     let (reports, _notices) = RUNTIME.block_on(grpc::greet(&site.control.url(), hello)).unwrap();
     let send = |kind| RUNTIME.block_on(reports.send(pb::Report { kind: Some(kind) })).unwrap();
-    site.control.ok("ban remove 192.0.2.1 --no-wait");
 
     send(pb::report::Kind::Ack(pb::Ack { version, ..Default::default() }));
     let offence = |target: &str| pb::Offence {

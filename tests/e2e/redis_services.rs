@@ -145,10 +145,8 @@ fn a_cluster_is_recognised_although_the_first_key_is_in_a_slot_that_is_moving() 
 fn an_idle_control_plane_sends_at_most_ten_commands_a_second() {
     let redis = Redis::start();
     let rate = || {
-        let mut monitor = TcpStream::connect(redis.address).unwrap();
-        monitor.write_all(b"MONITOR\r\n").unwrap();
+        let lines = redis.monitor();
         let started = Instant::now();
-        let lines = BufReader::new(monitor).lines().map_while(Result::ok);
         let sent = lines
             .take_while(|_| started.elapsed().as_secs() < 5)
             .filter(|line| line.contains("127.0.0.1"));
@@ -162,6 +160,7 @@ fn an_idle_control_plane_sends_at_most_ten_commands_a_second() {
     let active = rate().min(rate());
     assert!((1.0..=10.0).contains(&active), "{active}");
     let _standby = Node::control(&shop(&[site.app.address], &config), free_address(), &[]);
-    let standby = rate() - active;
+    site.control.await_status("standby");
+    let standby = rate().min(rate()) - active;
     assert!(standby <= 10.0, "{standby}");
 }

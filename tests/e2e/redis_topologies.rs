@@ -1,12 +1,6 @@
 //! Redis as people run it: Cluster, Sentinel, Valkey, TLS, and users with few rights.
 
-use std::{
-    collections::BTreeSet,
-    io::{BufRead, BufReader, Write},
-    net::TcpStream,
-    process::Command,
-    sync::mpsc,
-};
+use std::{collections::BTreeSet, process::Command, sync::mpsc};
 
 use sidegate_harness::{
     certificates::Authority,
@@ -156,20 +150,37 @@ fn a_failover_that_loses_writes_loses_no_ban() {
     );
 }
 
-#[test]
-fn the_documented_acl_is_enough_and_only_commands_that_managed_services_take_are_sent() {
-    let acl = include_str!("../../docs/redis.md")
+fn documented_acl() -> &'static str {
+    include_str!("../../docs/redis.md")
         .lines()
         .find(|line| line.starts_with("ACL SETUSER"))
-        .unwrap();
+        .unwrap()
+}
+
+#[test]
+#[ignore = "needs Redis 6.2, which Debian 12 does not package; tests/run includes it when it can"]
+fn the_oldest_redis_works_with_its_acl() {
+    let redis = Redis::run(
+        concat!(env!("CARGO_MANIFEST_DIR"), "/target/oldest-redis/bin/redis-server"),
+        "",
+        &[],
+    );
+    assert!(redis.query::<String>("INFO server").contains("redis_version:6.2."));
+    redis.call(&(documented_acl().replace("%R~", "~") + " +client|tracking +ping"));
+    let site = Site::new(
+        &(redis_at(&format!("redis://sidegate:PASSWORD@{}", redis.address)) + TAGGED_SET),
+    );
+    exercise(&site, |line| redis.call(line));
+    site.control.await_status("Watch:   tracking");
+}
+
+#[test]
+fn the_documented_acl_is_enough_and_only_commands_that_managed_services_take_are_sent() {
     let redis = Redis::start();
-    redis.call(acl);
-    let mut monitor = TcpStream::connect(redis.address).unwrap();
-    monitor.write_all(b"MONITOR\r\n").unwrap();
+    redis.call(documented_acl());
+    let mut monitor = redis.monitor();
     let (lines, monitored) = mpsc::channel();
-    std::thread::spawn(move || {
-        BufReader::new(monitor).lines().map_while(Result::ok).try_for_each(|line| lines.send(line))
-    });
+    std::thread::spawn(move || monitor.try_for_each(|line| lines.send(line)));
 
     let mut site = Site::new(
         &(redis_at(&format!("redis://sidegate:PASSWORD@{}", redis.address)) + TAGGED_SET),

@@ -176,7 +176,7 @@ fn a_control_plane_that_is_no_longer_active_drops_the_problems_of_that_time() {
 #[test]
 fn bans_are_served_before_the_dead_session_ids_are_read() {
     let redis = Redis::start();
-    let fill = "for n = 1, 400000 do redis.call('ZADD', KEYS[1], 9e12, string.sub(redis.sha1hex(n), 1, 32) .. ':dead') end";
+    let fill = "for n = 1, 200000 do redis.call('ZADD', KEYS[1], 9e12, string.sub(redis.sha1hex(n), 1, 32) .. ':dead') end";
     redis::cmd("EVAL")
         .arg((fill, 1, "sidegate:{bans}:dead:v1:shop"))
         .exec(&mut redis.connection())
@@ -184,9 +184,11 @@ fn bans_are_served_before_the_dead_session_ids_are_read() {
     // It holds the lease at once, as after a clean stop of another.
     redis.call("SET sidegate:{bans}:lease released");
     let sessions = "[services.shop.sessions]\nkey = 'session:{id}'\nuser_field = 'user'\n";
-    let control =
+    let commands = redis.monitor();
+    let _control =
         control(&shop(&[free_address()], &format!("{sessions}{}", redis_at(&redis.url()))));
-    control.run("ban add 192.0.2.1").expect(0, "Added 1 ban");
-    assert_eq!(control.json("status")["watch_mode"], "");
-    control.await_status("Watch:");
+    // The first thing that it stores is its epoch. Reading the ids takes fifty calls.
+    let before = commands.take_while(|line| !line.contains("lua] \"RPUSH"));
+    let reads = before.filter(|line| line.contains("ZSCAN")).count();
+    assert!(reads < 40, "{reads}");
 }

@@ -282,12 +282,13 @@ fn a_sidecar_refuses_a_policy_that_makes_it_its_own_upstream() {
 #[test]
 fn a_ban_overtakes_a_large_update_and_outlasts_a_restart_without_it() {
     let mut site = Site::new("");
+    site.control.run("ban add 192.0.2.9 --timeout 60s").expect(0, "In force on 1 sidecar");
     // The sidecar's next whole snapshot never reaches the disk, as nobody reads this pipe.
     output(Command::new("mkfifo").arg(site.sidecar.snapshot_file().with_extension("new")));
     let targets = ipv6_addresses(60_000);
     fs::write(site.control.path("big"), targets.join("\n")).unwrap();
     site.control.ok(&format!("ban import {} --no-wait", site.control.path("big").display()));
-    site.control.run("ban add 192.0.2.1").expect(0, "In force on 1 sidecar");
+    site.control.run("ban add 192.0.2.1 --timeout 60s").expect(0, "In force on 1 sidecar");
     assert_eq!(site.statuses(["192.0.2.1"]), [403]);
     // This one is in force only with the import, so it must not be reported before that is.
     site.control.run(&format!("ban add {} --timeout 200ms", targets[0])).expect(3, "");

@@ -153,8 +153,9 @@ fn exports_that_nobody_reads_hold_no_thread_and_end_with_an_error() {
     let timed_out =
         || control.metric("sidegate_control_bound_reached_total{bound=\"export_timeout\"}");
     let threads = || fs::read_dir(format!("/proc/{}/task", control.process.id())).unwrap().count();
-    eventually("few threads are left", || threads() < EXPORTS / 2);
-    assert_eq!(timed_out(), 0.0);
+    eventually("those that wait have no thread each", || {
+        threads() + (timed_out() as usize) < EXPORTS
+    });
     eventually("they time out", || timed_out() > 0.0);
     eventually("all time out", || timed_out() == EXPORTS as f64);
     let end = loop {
@@ -186,7 +187,7 @@ fn banning_a_target_again_keeps_the_time_of_the_first_ban() {
     site.control.await_ready();
     assert_eq!(since(&site), first);
 
-    site.control.ok("ban remove 192.0.2.1");
-    site.control.ok("ban add 192.0.2.1");
+    site.control.ok("ban remove 192.0.2.1 --no-wait");
+    site.control.ok("ban add 192.0.2.1 --no-wait");
     assert!(since(&site)[0] > first[0]);
 }

@@ -21,6 +21,8 @@ const LONG_WEIGHT: u32 = 64;
 pub enum Scope {
     /// At most `FEW`. No other caller's short turn has any of them meanwhile.
     Targets(Vec<Target>),
+    /// The same, for a change that reaches into other tokens' lists.
+    TargetsOfAll(Vec<Target>),
     /// Takes a long turn.
     Anything,
     /// Takes a long turn, and keeps these targets from short ones meanwhile.
@@ -115,10 +117,11 @@ impl Queue {
 
     pub async fn caller_place(&self, token: &str, scope: Scope) -> Result<Place, Busy> {
         let caller = self.callers.lock().entry(token.to_owned()).or_default().clone();
-        let weight = if let Scope::Targets(_) = scope { 1 } else { LONG_WEIGHT };
+        let weight = if let Scope::Anything | Scope::Many(_) = scope { LONG_WEIGHT } else { 1 };
         let admission = caller.changes.clone().try_acquire_many_owned(weight).map_err(|_| Busy)?;
         let mut place = match scope {
-            Scope::Targets(targets) => self.place_for_few(&caller, token, targets).await,
+            Scope::Targets(targets) => self.place_for_few(&caller, Some(token), targets).await,
+            Scope::TargetsOfAll(targets) => self.place_for_few(&caller, None, targets).await,
             Scope::Anything | Scope::Many(_) => {
                 let next = take(&caller.next_long, 1).await;
                 let mut place = self.long_place().await;
@@ -133,7 +136,13 @@ impl Queue {
         Ok(place)
     }
 
-    async fn place_for_few(&self, caller: &Caller, token: &str, targets: Vec<Target>) -> Place {
+    /// `token` is the only one whose lists it changes, if there is one.
+    async fn place_for_few(
+        &self,
+        caller: &Caller,
+        token: Option<&str>,
+        targets: Vec<Target>,
+    ) -> Place {
         loop {
             // Waiting for a long turn must not hold up the token's other changes.
             self.claimed.until(|| !self.claimed.is_reserved(token, &targets)).await;
@@ -183,9 +192,9 @@ impl Claimed {
         Claim { claimed: self.clone(), targets: None }
     }
 
-    fn is_reserved(&self, token: &str, targets: &[Target]) -> bool {
+    fn is_reserved(&self, token: Option<&str>, targets: &[Target]) -> bool {
         self.reserved.lock().as_ref().is_some_and(|(owner, reservation)| {
-            (reservation.against_all || owner == token)
+            (reservation.against_all || token.is_none_or(|token| owner == token))
                 && targets.iter().any(|&target| reservation.targets.get(target).is_some())
         })
     }
@@ -252,6 +261,7 @@ mod tests {
                 at_once("jail", Scope::Anything).is_none() && at_once("admin", one(2)).is_some()
             );
             assert_eq!(at_once("jail", one(1)).is_none(), against_all);
+            assert!(at_once("other", Scope::TargetsOfAll(vec![Target::V4(1, 1)])).is_none());
             drop(long);
             assert!(same.now_or_never().is_some());
         }

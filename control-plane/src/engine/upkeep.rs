@@ -23,6 +23,8 @@ use crate::{
 const SWEEP_EVERY: Duration = Duration::from_secs(30);
 /// Also paces the retries of a rewrite that fails.
 const COMPACT_EVERY: Duration = Duration::from_secs(2);
+/// About a megabyte of a journal.
+const NOTABLE_ENTRIES: usize = 200_000;
 const CHECK_CLOCK_EVERY: Duration = Duration::from_millis(200);
 
 /// Reads the journal whenever its end is not where this control plane left it.
@@ -59,15 +61,24 @@ pub async fn watch_clock(engine: Arc<Engine>, problem: Problem) {
     }
 }
 
-/// Sweeps, and rewrites each journal that has grown to twice what it holds.
+/// Sweeps, and rewrites each journal that is twice the size of what it holds.
 pub async fn keep_small(engine: Arc<Engine>, problem: Problem) {
     let mut swept = Instant::now();
+    let mut most_entries = 0;
     loop {
         sleep(COMPACT_EVERY).await;
+        // The allocator keeps what was freed until it is used again or asked.
+        mimalloc::collect(false);
         let state = engine.state.lock().await;
-        let is_local_due = state.local_behind || state.local.is_overgrown();
+        let entries = state.ledger.lists.values().map(|list| list.entries.len()).sum();
+        most_entries = most_entries.max(entries);
+        let has_shrunk = most_entries > 2 * entries + NOTABLE_ENTRIES;
+        if has_shrunk {
+            most_entries = entries;
+        }
+        let is_local_due = has_shrunk || state.local_behind || state.local.is_overgrown();
         let is_redis_due = state.view().version.is_some()
-            && state.journal.as_ref().is_some_and(|journal| journal.is_overgrown());
+            && state.journal.as_ref().is_some_and(|journal| has_shrunk || journal.is_overgrown());
         drop(state);
         if !is_redis_due {
             problem.set(None);

@@ -28,6 +28,8 @@ use crate::{
     upstream::{directory::Directory, names::Names},
 };
 
+/// The most notices of bans ahead that are kept only because no snapshot can be written.
+const MAX_AHEAD: usize = 10_000;
 const REFRESH_EVERY: Duration = Duration::from_secs(2);
 
 /// The only writer of the snapshot.
@@ -87,8 +89,12 @@ impl Installer {
         }
         // Earlier ones stay in the file until the snapshot that includes them is on disk too.
         let count = state.ahead.len();
-        if let Some(saved) = &self.savers.snapshot.saved.borrow().version {
-            state.ahead.retain(|ahead| ahead.is_beyond(saved));
+        let settled = match count < MAX_AHEAD {
+            true => self.savers.snapshot.written.lock().clone(),
+            false => state.in_force.as_ref().map(|stored| stored.bans.version.clone()),
+        };
+        if let Some(settled) = settled {
+            state.ahead.retain(|ahead| ahead.is_beyond(&settled));
         }
         let mut frame = Vec::new();
         disk::frame(&bans.notice, &mut frame);

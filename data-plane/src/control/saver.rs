@@ -7,7 +7,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use sidegate_proto::Ack;
+use sidegate_proto::{Ack, Version};
 use sidegate_shared::problems::Problems;
 use tokio::sync::{Notify, watch};
 
@@ -51,6 +51,8 @@ pub struct Saver {
     folder: Mutex<Folder>,
     /// What may be acknowledged.
     pub saved: watch::Sender<Ack>,
+    /// What the file is known to have.
+    pub written: Mutex<Option<Version>>,
 }
 
 struct Pending {
@@ -76,6 +78,7 @@ impl Saver {
             wake: Notify::new(),
             folder: Mutex::default(),
             saved: watch::Sender::default(),
+            written: Mutex::default(),
         }
     }
 
@@ -117,6 +120,9 @@ impl Saver {
             })
             .await
             .unwrap_or_default();
+            if owed.is_none() {
+                self.written.lock().clone_from(&version);
+            }
             let unsaved = owed.is_some() && self.folder.lock().lock.is_some();
             self.saved.send_replace(Ack { version, policy_error, unsaved, ..Ack::default() });
         }

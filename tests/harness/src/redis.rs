@@ -1,13 +1,18 @@
 //! Real Redis processes: standalone, behind Sentinel, or a cluster.
 
-use std::{fs, net::SocketAddr, process::Command};
+use std::{
+    fs,
+    io::{BufRead, BufReader, Write},
+    net::{SocketAddr, TcpStream},
+    process::Command,
+};
 
 use redis::{Connection, FromRedisValue, RedisResult, Value};
 use tempfile::TempDir;
 
 use crate::{
     process::{Process, free_address, output},
-    wait::eventually,
+    wait::{PATIENCE, eventually},
 };
 
 pub struct Redis {
@@ -118,6 +123,16 @@ impl Redis {
     #[track_caller]
     pub fn call(&self, line: &str) {
         self.query::<Value>(line);
+    }
+
+    /// Each command that the server gets from now on, as `MONITOR` shows it.
+    pub fn monitor(&self) -> impl Iterator<Item = String> + use<> {
+        let mut socket = TcpStream::connect(self.address).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.write_all(b"MONITOR\r\n").unwrap();
+        let mut lines = BufReader::new(socket).lines().map_while(Result::ok);
+        assert_eq!(lines.next().unwrap(), "+OK");
+        lines
     }
 
     pub fn add_all(&self, key: &str, members: &[String]) {

@@ -66,10 +66,12 @@ pub async fn remove(
         request.targets.iter().enumerate().map(|(index, text)| parse(text, index)).try_collect()?;
     let targets = Arc::new(targets);
     let all = || targets.iter().map(|(target, ())| target);
-    let scope = if targets.len() <= FEW {
-        Scope::Targets(all().collect())
-    } else {
+    let scope = if targets.len() > FEW {
         Scope::Many(Reservation { targets: targets.clone(), against_all: call.is_admin })
+    } else if call.is_admin {
+        Scope::TargetsOfAll(all().collect())
+    } else {
+        Scope::Targets(all().collect())
     };
     let mut turn = call.turn(scope).await?;
     let now = now_ms();

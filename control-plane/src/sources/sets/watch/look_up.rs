@@ -110,7 +110,8 @@ impl Watcher {
         };
         let members =
             self.members_among(removals.iter().flat_map(spelled).collect(), Work::Others).await;
-        let members = members.unwrap_or_default();
+        // The next scans find them missing again.
+        let Ok(members) = members else { return Table::default() };
         Table::from_sorted(removals.iter().filter(|&(target, _)| members.get(target).is_none()))
     }
 
@@ -175,7 +176,11 @@ impl Watcher {
                 asked.extend(spellings.likely(client).map(|text| (target, text)));
             }
         }
-        self.members_among(asked, work).await
+        let page = asked.iter().map(|(target, _)| target.first()).dedup().collect_vec();
+        self.members_among(asked, work).await.inspect_err(|_| {
+            self.look_ups.asked.clear();
+            clients.extend(page);
+        })
     }
 
     async fn members_among(
