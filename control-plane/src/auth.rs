@@ -82,8 +82,9 @@ impl Tokens {
             role: token.role,
             secret: Secret::File(token.file.clone()),
         });
-        let (mut accepted, mut outcome, mut last_good) =
-            (Vec::new(), Ok(()), self.last_good.lock());
+        let mut accepted = Vec::new();
+        let mut outcome = Ok(());
+        let mut last_good = self.last_good.lock();
         for token in self.from_flags.iter().cloned().chain(configured) {
             let values = last_good.entry(format!("{}/{:?}", token.name, token.role)).or_default();
             match self.read(&token) {
@@ -149,7 +150,8 @@ impl Tokens {
 
     /// The name of the caller's token, if it may do this.
     pub fn check(&self, metadata: &MetadataMap, need: Need) -> Result<String, Status> {
-        let ((name, role), (roles, wanted)) = (self.identify(metadata.as_ref())?, need.roles());
+        let (name, role) = self.identify(metadata.as_ref())?;
+        let (roles, wanted) = need.roles();
         if !roles.contains(&role) {
             return Err(Status::permission_denied(format!(
                 "token {name:?} may not do this: it takes the role {wanted}"

@@ -105,5 +105,5 @@ pub fn run(bench: &Bench) {
     lua.print("nginx + Lua: `SADD` and a new tag", &lua);
     command.print("`sidegate ban add`", &lua);
     call.print("`AddBans` over gRPC", &lua);
-    quiet.print("One `SADD` after a quiet spell, of a client that then keeps asking", &lua);
+    quiet.print("One `SADD`, of a client that first came just before it", &lua);
 }

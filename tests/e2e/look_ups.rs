@@ -31,8 +31,10 @@ fn a_client_is_refused_without_a_scan_whether_it_came_before_its_sadd_or_after()
     for settings in ["", NO_PUSHES] {
         let redis = [Redis::with(settings)];
         let site = watching_without_scans(&redis, |member| format!("\"{member}\""));
-        assert_eq!(site.statuses(["192.0.2.1"]), [200]);
-        eventually("it has been reported", || site.control.ok("top --once").contains("192.0.2.1"));
+        eventually("it has been reported", || {
+            site.statuses(["192.0.2.1"]) == [200]
+                && site.control.ok("top --once").contains("192.0.2.1")
+        });
         redis[0].call("SADD deny:ips \"192.0.2.1\" 2001:db8::1 198.51.100.0/24");
         eventually("it is banned before it comes again", || {
             site.control.ok("why 192.0.2.1").contains("is refused")

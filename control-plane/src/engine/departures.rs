@@ -30,7 +30,8 @@ pub type Copies = BTreeMap<Source, Terms>;
 
 pub fn configured(config: &Config) -> Copies {
     let terms = |dry_run, include_private| Terms { dry_run, include_private, ..Terms::default() };
-    let (sets, feeds) = (config.blacklist.redis_sets.iter(), config.blacklist.feeds.iter());
+    let sets = config.blacklist.redis_sets.iter();
+    let feeds = config.blacklist.feeds.iter();
     let sets = sets.map(|set| (Source::Set(set.key.clone()), terms(set.dry_run, false)));
     let feeds = feeds
         .map(|feed| (Source::Feed(feed.name.clone()), terms(feed.dry_run, feed.include_private)));
@@ -102,7 +103,8 @@ fn settlement(view: &View, stamp: Stamp) -> Ledger {
 
 /// When two stores merge, the sources of the one in Redis count as having come in the place of our own.
 pub(super) fn meet(ours: &Notes, theirs: &Notes, change: &mut Notes, stamp: Stamp) {
-    let (ours, theirs) = (stored(ours), stored(theirs));
+    let ours = stored(ours);
+    let theirs = stored(theirs);
     let new = theirs.keys().filter(|source| !ours.contains_key(source)).collect_vec();
     for (source, terms) in ours.iter().filter(|(source, _)| !theirs.contains_key(source)) {
         let mut terms = terms.clone();

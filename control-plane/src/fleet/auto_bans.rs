@@ -143,7 +143,8 @@ mod tests {
     fn only_refusals_within_the_period_add_up() {
         let minute = Period(Duration::from_secs(60));
         let rule = AutoBan { after: 3.try_into().unwrap(), within: minute, duration: minute };
-        let (start, mut window) = (Instant::now(), Window::new());
+        let start = Instant::now();
+        let mut window = Window::new();
         let banned = [0, 40, 80, 120, 130]
             .map(|second| slide(&mut window, &rule, 1, start + Duration::from_secs(second)));
         assert_eq!(banned, [false, false, false, false, true]);

@@ -120,7 +120,8 @@ pub fn encode(ledger: &Ledger) -> Vec<Vec<u8>> {
             })
             .collect(),
     };
-    let (bytes, id) = (stored.encode_to_vec(), fastrand::u64(..));
+    let bytes = stored.encode_to_vec();
+    let id = fastrand::u64(..);
     let count = bytes.len().div_ceil(PIECE_BYTES) as u32;
     let pieces = (0..).zip(bytes.chunks(PIECE_BYTES)).map(|(index, slice)| {
         let mut piece = Vec::with_capacity(HEADER_BYTES + slice.len());
@@ -134,7 +135,8 @@ pub fn encode(ledger: &Ledger) -> Vec<Vec<u8>> {
 }
 
 fn encode_list(source: &Source, list: &List) -> StoredList {
-    let (mut records, mut indices) = (Vec::new(), std::collections::BTreeMap::new());
+    let mut records = Vec::new();
+    let mut indices = std::collections::BTreeMap::new();
     let runs = pack_runs(list.entries.iter(), usize::MAX).map(|(record, targets)| {
         let index = indices.entry(record).or_insert_with(|| {
             let Record { stamp, removed, expires, reason, author, first_ms, hides } =

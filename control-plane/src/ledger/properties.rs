@@ -122,7 +122,8 @@ proptest! {
     #[test]
     fn the_news_of_a_merge_repairs_an_older_copy(history in history(), cut in 0..12usize) {
         let (changes, model) = play(&Source::Manual(Some("admin".into())), &history);
-        let (older, whole) = (merged(changes.iter().take(cut)), merged(&changes));
+        let older = merged(changes.iter().take(cut));
+        let whole = merged(&changes);
         let news = older.clone().merge(&whole);
         prop_assert_eq!(live(&merged([&older, &news])), model);
         prop_assert!(whole.clone().merge(&older).is_empty());
@@ -131,7 +132,8 @@ proptest! {
     #[test]
     fn an_older_copy_revives_nothing_in_a_tidied_ledger(history in history(), cut in 0..12usize, set: bool) {
         let (changes, model) = play(&if set { Source::Set("k".into()) } else { Source::Manual(Some("admin".into())) }, &history);
-        let (older, mut whole) = (merged(changes.iter().take(cut)), merged(&changes));
+        let older = merged(changes.iter().take(cut));
+        let mut whole = merged(&changes);
         whole.tidy(1000);
         prop_assert_eq!(&live(&merged([&whole, &older])), &model);
         prop_assert_eq!(&live(&merged([&older, &whole])), &model);
@@ -158,7 +160,8 @@ proptest! {
     #[test]
     fn a_stored_ledger_reads_back_whole_and_an_unfinished_one_not_at_all(history in history()) {
         let (changes, model) = play(&Source::List("a".into(), Some("admin".into())), &history);
-        let (ledger, mut reader) = (merged(&changes), Reader::default());
+        let ledger = merged(&changes);
+        let mut reader = Reader::default();
         let mut pieces = encode(&ledger);
         pieces.pop();
         pieces.extend(encode(&ledger));

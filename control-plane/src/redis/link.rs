@@ -203,7 +203,8 @@ impl Link {
             return Ok(info);
         }
         let named = sentinel::most_named(self, &self.config.sentinels, host_of(&info)).await?;
-        let (current, demoted) = (self.current.lock().clone(), self.demoted.lock().clone());
+        let current = self.current.lock().clone();
+        let demoted = self.demoted.lock().clone();
         let candidates = named.into_iter().map(|(host, port)| moved_to(&info, host, port));
         let chosen = candidates.max_by_key(|candidate| {
             let is_current = matches!(&current, Some(Connection::Single(_, address)) if address == candidate.addr());

@@ -133,7 +133,8 @@ impl Pushes {
             nodes.iter().map(|node| node.addr().clone()).collect::<Vec<_>>()
         };
         let primaries = link.primaries().await?;
-        let (mut connections, mut weakest) = (Vec::new(), Mode::Tracking);
+        let mut connections = Vec::new();
+        let mut weakest = Mode::Tracking;
         for primary in &primaries {
             let (connection, mode) = self.subscribe(link, primary).await?;
             connections.push(connection);
@@ -161,7 +162,8 @@ impl Pushes {
         node: &ConnectionInfo,
     ) -> Result<(MultiplexedConnection, Mode)> {
         let settings = node.redis_settings().clone().set_protocol(ProtocolVersion::RESP3);
-        let (db, pushes) = (settings.db(), self.clone());
+        let db = settings.db();
+        let pushes = self.clone();
         let config = timeouts().set_push_sender(move |push| {
             pushes.deliver(push);
             Ok::<_, ()>(())

@@ -13,7 +13,8 @@ type Address = (String, u16);
 
 async fn ask(link: &Link, url: &str, name: &str) -> Result<Address> {
     let info = url.into_connection_info()?;
-    let (place, client) = (info.addr().to_string(), link.client(info)?);
+    let place = info.addr().to_string();
+    let client = link.client(info)?;
     let question = async {
         let mut sentinel = client.get_multiplexed_async_connection_with_config(&timeouts()).await?;
         redis::cmd("SENTINEL")
@@ -32,7 +33,8 @@ async fn ask(link: &Link, url: &str, name: &str) -> Result<Address> {
 /// The address that most of those who answer name, or several in a tie.
 pub async fn most_named(link: &Link, urls: &[String], name: &str) -> Result<Vec<Address>> {
     let mut answers: FuturesUnordered<_> = urls.iter().map(|url| ask(link, url, name)).collect();
-    let (mut votes, mut failures) = (BTreeMap::<Address, usize>::new(), Vec::new());
+    let mut votes = BTreeMap::<Address, usize>::new();
+    let mut failures = Vec::new();
     while votes.values().all(|count| count * 2 <= urls.len()) {
         match answers.next().await {
             Some(Ok(address)) => *votes.entry(address).or_default() += 1,

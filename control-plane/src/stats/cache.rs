@@ -114,7 +114,8 @@ impl Scenes {
 
     /// What fails is kept for the next time. A key that cannot be written holds up no other.
     pub async fn write(&self, link: &Link) -> Result<()> {
-        let (slots, mut outcome) = (self.unwritten.lock().clone(), Ok(()));
+        let slots = self.unwritten.lock().clone();
+        let mut outcome = Ok(());
         for (slot, count) in slots {
             let (scene, day, what, sample) = &slot;
             link.query::<()>(redis::cmd("SADD").arg(link.own_key("scenes")).arg(scene)).await?;
@@ -170,7 +171,8 @@ pub async fn report(
         let rows = itertools::izip!(&days, hits, misses, samples)
             .filter(|(_, hits, misses, _)| hits.or(*misses).is_some());
         let rows = rows.map(|(day, hits, misses, sample)| {
-            let (hits, misses) = (hits.unwrap_or(0.0), misses.unwrap_or(0.0));
+            let hits = hits.unwrap_or(0.0);
+            let misses = misses.unwrap_or(0.0);
             let hit_rate = hits / (hits + misses).max(1.0);
             pb::CacheDay {
                 scene: scene.clone(),

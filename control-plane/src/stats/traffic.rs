@@ -89,7 +89,9 @@ pub(super) fn address(bytes: &[u8]) -> Option<IpAddr> {
 impl Traffic {
     /// Returns whether a table was full.
     pub fn record(&self, service: &str, report: &pb::TrafficReport) -> bool {
-        let (mut services, second, mut overflowed) = (self.0.lock(), now_ms() / 1000, false);
+        let mut services = self.0.lock();
+        let second = now_ms() / 1000;
+        let mut overflowed = false;
         let traffic = services.entry(service.to_owned()).or_default();
         add(traffic.seconds.entry(second).or_default(), (report.visits, report.refusals));
         traffic.seconds.retain(|&at, _| at + CHART_SECONDS + 1 >= second);
@@ -126,7 +128,8 @@ impl Traffic {
         window: usize,
         work: impl FnOnce(Vec<&Slice>) -> T,
     ) -> T {
-        let (services, (_, length, kept)) = (self.0.lock(), WINDOWS[window]);
+        let services = self.0.lock();
+        let (_, length, kept) = WINDOWS[window];
         let chosen = services.iter().filter(|(name, _)| service.is_empty() || *name == service);
         work(
             chosen
@@ -178,10 +181,8 @@ impl Traffic {
         let mut response = self.with_slices(&request.service, window, |slices| {
             let mut total = (0, 0);
             slices.iter().for_each(|slice| add(&mut total, slice.total));
-            let (clients, paths) = (
-                busiest(slices.iter().map(|slice| &slice.clients), limit),
-                busiest(slices.iter().map(|slice| &slice.paths), limit),
-            );
+            let clients = busiest(slices.iter().map(|slice| &slice.clients), limit);
+            let paths = busiest(slices.iter().map(|slice| &slice.paths), limit);
             pb::TrafficResponse {
                 visits: total.0,
                 refusals: total.1,
@@ -190,7 +191,8 @@ impl Traffic {
                 seconds: Vec::new(),
             }
         });
-        let (services, now) = (self.0.lock(), now_ms() / 1000);
+        let services = self.0.lock();
+        let now = now_ms() / 1000;
         for second in now - CHART_SECONDS..now {
             let mut sum = (0, 0);
             let chosen = services
@@ -209,7 +211,8 @@ fn busiest<'a, K: Hash + Ord + ToString + 'a>(
     slices: impl Iterator<Item = &'a Counts<K>>,
     limit: usize,
 ) -> Vec<pb::Visits> {
-    let (mut sums, mut estimated) = (HashMap::<&K, Tally>::new(), false);
+    let mut sums = HashMap::<&K, Tally>::new();
+    let mut estimated = false;
     for counts in slices {
         estimated |= counts.estimated;
         counts.by_key.iter().for_each(|(key, &tally)| add(sums.entry(key).or_default(), tally));

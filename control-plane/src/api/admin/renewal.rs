@@ -40,19 +40,11 @@ pub fn added(records: Records, old: &List, now: u64) -> (Records, usize) {
         if !old.is_live(now) {
             return hides.then(|| Record { hides, ..new.clone() });
         }
-        let kept = if stays(new, old) { old } else { new };
-        Some(Record {
-            stamp: new.stamp,
-            reason: if kept.reason.is_empty() && !stays(new, old) {
-                &old.reason
-            } else {
-                &kept.reason
-            }
-            .clone(),
-            first_ms: Some(old.since_ms()),
-            hides,
-            ..kept.clone()
-        })
+        let mut record = if stays(new, old) { old.clone() } else { new.clone() };
+        if record.reason.is_empty() {
+            record.reason.clone_from(&old.reason);
+        }
+        Some(Record { stamp: new.stamp, first_ms: Some(old.since_ms()), hides, ..record })
     };
     let mut unchanged = 0;
     let records =
