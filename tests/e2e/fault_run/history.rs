@@ -1,6 +1,6 @@
 //! What a fault run did and saw, and the check of that against Sidegate's promises.
 
-use std::time::Instant;
+use std::{collections::HashMap, time::Instant};
 
 /// What the control plane said about a ban or an unban.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,19 +36,24 @@ pub struct Probe {
 #[derive(Default)]
 pub struct History {
     pub changes: Vec<Change>,
+    /// Where each client's changes are among those.
+    by_client: HashMap<String, Vec<usize>>,
     pub probes: Vec<Probe>,
     /// When each sidecar was itself killed or frozen.
     pub outages: Vec<(usize, Instant, Instant)>,
 }
 
 impl History {
+    pub fn add(&mut self, change: Change) {
+        self.by_client.entry(change.client.clone()).or_default().push(self.changes.len());
+        self.changes.push(change);
+    }
+
     /// Whether the client had to be banned for this probe, or had not to be. `None` if both are fine.
     pub fn required(&self, probe: &Probe) -> Option<bool> {
-        let Some(last) = self
-            .changes
-            .iter()
-            .rfind(|change| change.client == probe.client && change.began <= probe.ended)
-        else {
+        let indices = self.by_client.get(&probe.client).into_iter().flatten();
+        let mut changes = indices.map(|&index| &self.changes[index]);
+        let Some(last) = changes.rfind(|change| change.began <= probe.ended) else {
             return Some(false);
         };
         let binding = last.said == Said::Enforced || (last.said == Said::Stored && probe.settled);

@@ -40,7 +40,9 @@ fn new_history() -> Mutex<History> {
         ended: now,
         said: Said::Enforced,
     };
-    Mutex::new(History { changes: vec![listed], ..History::default() })
+    let mut history = History::default();
+    history.add(listed);
+    Mutex::new(history)
 }
 
 /// One attempt, with no retry, so that the history has every call that could take effect.
@@ -85,7 +87,7 @@ fn record(
         Ok(Some(_)) => Said::Stored,
         _ => Said::Unknown,
     };
-    history.lock().unwrap().changes.push(Change {
+    history.lock().unwrap().add(Change {
         client: client.to_owned(),
         banned,
         began,
