@@ -18,7 +18,7 @@ use crate::history::History;
 
 /// Past these, sessions are looked up for each request, and the oldest tombstones end early.
 pub const MAX_LIVE: usize = 5_000_000;
-const MAX_TOMBSTONES: usize = 2_000_000;
+const MAX_TOMBSTONES: usize = if cfg!(test) { 100 } else { 2_000_000 };
 /// A sidecar that falls further behind than this gets a snapshot.
 const HISTORY: usize = 100_000;
 
@@ -277,5 +277,24 @@ impl State {
     fn untrack(&mut self, hash: IdHash) {
         self.live.remove(hash);
         self.moved_from.remove(&hash);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn logouts_are_bounded_even_while_redis_takes_none() {
+        let table = Table::default();
+        let hash = |number: usize| IdHash::of(&number.to_string());
+        for number in 0..2 * MAX_TOMBSTONES {
+            table.bury(Tombstone { hash: hash(number), moved: false, until_ms: 1 + number as u64 });
+        }
+        assert_eq!(table.tombstones().len(), MAX_TOMBSTONES);
+        let [dropped, kept] =
+            [MAX_TOMBSTONES - 1, MAX_TOMBSTONES].map(|number| table.get(hash(number)));
+        assert_eq!([dropped, kept], [None, Some(Session::Dead)]);
+        assert!(table.end_tombstones(0), "the bound is reported");
     }
 }
