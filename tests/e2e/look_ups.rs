@@ -19,8 +19,7 @@ const MEMBERS: u32 = 100_000;
 fn watching_without_scans(nodes: &[Redis], spelled: impl Fn(&str) -> String) -> Site {
     let members: Vec<_> =
         grpc::addresses(0..MEMBERS).iter().map(|member| spelled(member)).collect();
-    let holder = nodes.iter().find(|node| node.try_query::<u8>("EXISTS deny:ips").is_ok());
-    holder.unwrap().add_all("deny:ips", &members);
+    nodes[Redis::holder(nodes, "deny:ips")].add_all("deny:ips", &members);
     let site = Site::new(&(redis_at(&nodes[0].url()) + UNTAGGED_SET));
     nodes.iter().for_each(|node| node.call("ACL SETUSER default -sscan"));
     site

@@ -97,9 +97,7 @@ fn cluster_with_tls(authority: &Authority, names: [&str; 2]) -> ([Redis; 2], Str
     nodes[0].call("CLUSTER ADDSLOTS 0");
     nodes[1].call("CLUSTER ADDSLOTSRANGE 1 16383");
     nodes[0].call(&format!("CLUSTER MEET 127.0.0.3 {} {}", ports[1][0], ports[1][1]));
-    eventually("the cluster is up", || {
-        nodes.iter().all(|node| node.query::<String>("CLUSTER INFO").contains("cluster_state:ok"))
-    });
+    Redis::await_cluster(&nodes);
     let url = format!("rediss://localhost:{}", ports[0][0]);
     (nodes, format!("{}ca_file = {:?}\n{UNTAGGED_SET}", redis_at(&url), authority.cert))
 }
@@ -125,20 +123,12 @@ fn a_cluster_that_announces_addresses_is_checked_against_the_name_in_the_url() {
 #[test]
 fn a_cluster_is_recognised_although_the_first_key_is_in_a_slot_that_is_moving() {
     let nodes = Redis::cluster();
-    let slot: u16 = nodes[0].query("CLUSTER KEYSLOT {bans}");
-    let holder =
-        nodes.iter().position(|node| node.try_query::<u8>("EXISTS {bans}").is_ok()).unwrap();
-    let [from, to] = [holder, (holder + 1) % 3].map(|index| &nodes[index]);
-    let [from_id, to_id] = [from, to].map(|node| node.query::<String>("CLUSTER MYID"));
-    to.call(&format!("CLUSTER SETSLOT {slot} IMPORTING {from_id}"));
-    from.call(&format!("CLUSTER SETSLOT {slot} MIGRATING {to_id}"));
-    let control =
-        Node::control(&shop(&[free_address()], &redis_at(&from.url())), free_address(), &[]);
-    control.await_status("Redis Cluster");
-    for node in [to].into_iter().chain(&nodes) {
-        node.call(&format!("CLUSTER SETSLOT {slot} NODE {to_id}"));
-    }
-    control.ready().run("ban add 192.0.2.1").expect(0, "Added 1 ban");
+    let mut control = None;
+    Redis::move_slot(&nodes, "{bans}", |_, from, _| {
+        let config = shop(&[free_address()], &redis_at(&from.url()));
+        control.insert(Node::control(&config, free_address(), &[])).await_status("Redis Cluster");
+    });
+    control.unwrap().ready().run("ban add 192.0.2.1").expect(0, "Added 1 ban");
 }
 
 #[test]

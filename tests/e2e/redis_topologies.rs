@@ -34,12 +34,7 @@ fn exercise(site: &Site, owner: impl Fn(&str)) {
 #[test]
 fn on_a_cluster_nothing_is_missed_or_dropped_while_slots_move() {
     let nodes = Redis::cluster();
-    let holder = |key: &str| {
-        nodes
-            .iter()
-            .position(|node| node.try_query::<u8>(&format!("EXISTS {key}")).is_ok())
-            .unwrap()
-    };
+    let holder = |key: &str| Redis::holder(&nodes, key);
     let owner = |line: &str| {
         drop(output(
             Command::new("redis-cli")
@@ -57,21 +52,16 @@ fn on_a_cluster_nothing_is_missed_or_dropped_while_slots_move() {
     site.control.await_status("Watch:   tracking");
 
     let move_slot = |key: &str| {
-        let (from, slot) =
-            (&nodes[holder(key)], nodes[0].query::<u16>(&format!("CLUSTER KEYSLOT {key}")));
-        let to = &nodes[(holder(key) + 1) % 3];
-        let [from_id, to_id] = [from, to].map(|node| node.query::<String>("CLUSTER MYID"));
-        to.call(&format!("CLUSTER SETSLOT {slot} IMPORTING {from_id}"));
-        from.call(&format!("CLUSTER SETSLOT {slot} MIGRATING {to_id}"));
-        while let Some(key) =
-            from.query::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 1")).pop()
-        {
-            from.call(&format!("MIGRATE 127.0.0.1 {} {key} 0 5000 REPLACE", to.address.port()));
-            throughout(0.3, "the set holds in mid-move", || site.statuses(["192.0.2.1"]) == [403]);
-        }
-        [to].into_iter()
-            .chain(&nodes)
-            .for_each(|node| node.call(&format!("CLUSTER SETSLOT {slot} NODE {to_id}")));
+        Redis::move_slot(&nodes, key, |slot, from, to| {
+            while let Some(key) =
+                from.query::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 1")).pop()
+            {
+                from.call(&format!("MIGRATE 127.0.0.1 {} {key} 0 5000 REPLACE", to.address.port()));
+                throughout(0.3, "the set holds in mid-move", || {
+                    site.statuses(["192.0.2.1"]) == [403]
+                });
+            }
+        });
     };
     meanwhile(
         1,

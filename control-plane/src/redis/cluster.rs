@@ -73,13 +73,7 @@ impl Link {
     /// `None` unless the cluster announces IP addresses for which its certificates are not valid.
     async fn aliases(&self, first: &ConnectionInfo, seeds: &[ConnectionInfo]) -> Option<Aliases> {
         let ConnectionAddr::TcpTls { host: name, port, .. } = first.addr() else { return None };
-        let connect = async |node| {
-            anyhow::Ok(
-                self.client(node)?
-                    .get_multiplexed_async_connection_with_config(&timeouts())
-                    .await?,
-            )
-        };
+        let connect = |node| self.dial(node, timeouts());
         let connecting = seeds.iter().map(|seed| Box::pin(connect(seed.clone())));
         let (mut seed, _) = select_ok(connecting).await.ok()?;
         let slots: Slots = slots_command().query_async(&mut seed).await.ok()?;

@@ -147,10 +147,7 @@ impl Link {
     async fn connect(&self) -> Result<Connection> {
         if !self.clustered.load(Relaxed) && self.config.seeds.is_empty() {
             let info = self.primary().await?;
-            let connection = self
-                .client(info.clone())?
-                .get_multiplexed_async_connection_with_config(&timeouts())
-                .await?;
+            let connection = self.dial(info.clone(), timeouts()).await?;
             return Ok(Connection::Single(connection, info.addr().clone()));
         }
         self.clustered.store(true, Relaxed);
@@ -239,7 +236,15 @@ impl Link {
             }
             config = config.set_dns_resolver(aliases);
         }
-        Ok(self.client(node)?.get_multiplexed_async_connection_with_config(&config).await?)
+        self.dial(node, config).await
+    }
+
+    pub(super) async fn dial(
+        &self,
+        server: ConnectionInfo,
+        config: AsyncConnectionConfig,
+    ) -> Result<MultiplexedConnection> {
+        Ok(self.client(server)?.get_multiplexed_async_connection_with_config(&config).await?)
     }
 
     /// For commands such as `SCAN`, which each primary answers for itself.

@@ -85,12 +85,38 @@ impl Redis {
                 .args(addresses)
                 .arg("--cluster-yes"),
         );
+        Self::await_cluster(&nodes);
+        nodes
+    }
+
+    pub fn await_cluster(nodes: &[Self]) {
         eventually("the cluster is up", || {
             nodes
                 .iter()
                 .all(|node| node.query::<String>("CLUSTER INFO").contains("cluster_state:ok"))
         });
+    }
+
+    /// The index of the node that has a key's slot.
+    pub fn holder(nodes: &[Self], key: &str) -> usize {
         nodes
+            .iter()
+            .position(|node| node.try_query::<u8>(&format!("EXISTS {key}")).is_ok())
+            .unwrap()
+    }
+
+    /// Moves a key's slot to the next node. `meanwhile` gets the slot, its old node and its new one, and must move any keys.
+    pub fn move_slot(nodes: &[Self], key: &str, meanwhile: impl FnOnce(u16, &Self, &Self)) {
+        let slot: u16 = nodes[0].query(&format!("CLUSTER KEYSLOT {key}"));
+        let holder = Self::holder(nodes, key);
+        let [from, to] = [holder, (holder + 1) % nodes.len()].map(|index| &nodes[index]);
+        let [from_id, to_id] = [from, to].map(|node| node.query::<String>("CLUSTER MYID"));
+        to.call(&format!("CLUSTER SETSLOT {slot} IMPORTING {from_id}"));
+        from.call(&format!("CLUSTER SETSLOT {slot} MIGRATING {to_id}"));
+        meanwhile(slot, from, to);
+        for node in [to].into_iter().chain(nodes) {
+            node.call(&format!("CLUSTER SETSLOT {slot} NODE {to_id}"));
+        }
     }
 
     pub fn url(&self) -> String {
